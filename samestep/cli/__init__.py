@@ -1,0 +1,67 @@
+"""The command line: arguments in, tables and exit codes out.
+
+A command is a module here with a docstring (its help), `add_arguments(parser)` and `run(args)`, which
+returns an exit status or None. It imports its work inside `run`, so that `--help` answers at once.
+"""
+
+import argparse
+import os
+import pkgutil
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+
+from samestep import __version__
+from samestep.console import is_main_process, quiet_libraries
+from samestep.errors import InputError
+
+REFUSED = 2
+STOPPED = 75
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    parser, commands = _parsers()
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0] in commands:
+        args = commands[words[0]].parse_intermixed_args(words[1:])
+    else:
+        args = parser.parse_args(words)
+
+    quiet_libraries()
+    try:
+        return args.run(args) or 0
+    except InputError as error:
+        _report(error)
+        return REFUSED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="samestep", description="Train Hugging Face language models.")
+    parser.add_argument("--version", action="version", version=f"samestep {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    for found in pkgutil.iter_modules(__path__):
+        if found.name.startswith("_"):
+            continue
+        module = import_module(f"{__name__}.{found.name}")
+        name = found.name.rstrip("_").replace("_", "-")
+        about = module.__doc__ or ""
+        command = commands.add_parser(name, help=about.splitlines()[0], description=about)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser, commands.choices
+
+
+def _report(error: Exception) -> None:
+    if not is_main_process():
+        # Usually the main process has the same error, and the launcher ends this one once that is printed.
+        time.sleep(20)
+    print(f"error: {error}", file=sys.stderr)

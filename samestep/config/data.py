@@ -1,0 +1,60 @@
+"""The `data` section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from samestep.config.chat import Chat
+from samestep.config.section import Count, Fraction, OneOrMore, Positive, Section
+
+
+class Source(Section):
+    """One entry of `data.train` or `data.val`. A bare string stands for its `path`."""
+
+    path: str | None = None
+    """A file, folder or glob."""
+    hub: str | None = None
+    """A data set on the Hugging Face Hub, instead of `path`."""
+    name: str | None = None
+    """The Hub data set's configuration. For a `path`, the source's name in the metrics."""
+    split: str | None = None
+    """The Hub data set's split; `train` if unset."""
+    revision: str | None = None
+    """The Hub data set's branch, tag or commit."""
+    field: str | None = None
+    """The field of each record that holds the text; `text` if unset."""
+    fields: dict[str, str] = Field(default_factory=dict)
+    """Chat data: the file's own name for each standard field, as in `{instruction: question}`."""
+    weight: Positive | None = None
+    """This source's share of the rows, relative to the others. Unset, sources are read in full."""
+    fetch: str | None = None
+    """A public corpus to download to `path` when nothing is there."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Source) else {"path": str(value)}
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.path is None) == (self.hub is None):
+            raise ValueError("needs exactly one of path and hub")
+        return self
+
+
+class Data(Section):
+    """What the model is trained and validated on."""
+
+    kind: Literal["text", "chat"] = "text"
+    """Plain documents, or conversations whose replies are trained."""
+    train: Annotated[list[Source], OneOrMore] = Field(default_factory=list)
+    """Training sources: shards, raw files, folders, globs or Hub data sets. Required."""
+    val: Annotated[list[Source], OneOrMore] = Field(default_factory=list)
+    """Validation sources. By default a folder's own validation shards, else each source's tail."""
+    val_fraction: Annotated[Fraction, Field(lt=1)] = 0.01
+    """The tail of each source that is held out when it has no validation data; 0 holds out nothing."""
+    seq_len: Count = 1024
+    """Tokens in a row."""
+    shuffle: bool = True
+    """A new order of rows each epoch. If false, text row n starts at token n * seq_len."""
+    chat: Chat = Chat()

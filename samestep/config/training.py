@@ -1,0 +1,144 @@
+"""The sections that say what is trained, and how."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from samestep.config.section import Count, Fraction, Number, OneOrMore, Positive, Section, Whole
+
+LENGTH_KEYS = ("steps", "epochs", "tokens")
+BelowOne = Annotated[Number, Field(lt=1)]
+
+
+class Model(Section):
+    """The model: pretrained, or an architecture to train from scratch."""
+
+    pretrained: str | None = None
+    """A Hub id or a model folder."""
+    revision: str | None = None
+    """The Hub model's branch, tag or commit."""
+    arch: str = "gpt2"
+    """From scratch: the `model_type` of a Transformers causal language model."""
+    config: dict[str, Any] = Field(default_factory=dict)
+    """That architecture's own keys, such as `n_layer`. They also override a pretrained model's."""
+
+
+class Train(Section):
+    """The length of the run, the size of a step, and how it is computed."""
+
+    steps: Count | None = None
+    """The length in optimizer steps; 1000 if no length is given. Overriding one length clears the others."""
+    epochs: Positive | None = None
+    """The length in passes over the training rows, rounded up to a whole step."""
+    tokens: Count | None = None
+    """The length in tokens, rounded up to a whole step."""
+    batch_tokens: Count = 524_288
+    """Tokens in an optimizer step, over all processes: a multiple of `data.seq_len`."""
+    micro_batch_size: Count | Literal["auto"] = "auto"
+    """Rows a process takes at once. It changes speed and memory, never the step."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` follows the layout, then takes the best device present."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The precision of the arithmetic; trained weights stay fp32. `auto` follows the layout, then the device."""
+    compile: bool | Literal["auto"] = "auto"
+    """Use `torch.compile`. `auto` does so where the run is long enough to repay it."""
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
+        "default"
+    )
+    """The mode of `torch.compile`."""
+    coordinate_descent_tuning: bool = False
+    """Let the compiler search for better kernel sizes: slower to start, faster to run."""
+    activation_checkpointing: bool = False
+    """Recompute each block's activations in the backward pass, to save memory."""
+    stop_at_step: Whole | None = None
+    """Save and stop once this many steps are done. The schedule is unchanged."""
+    stop_after_minutes: Positive | None = None
+    """Save and stop this long after the command starts."""
+    max_nonfinite_steps: Count = 5
+    """End the run after this many steps in a row with an infinite or NaN loss or gradient."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [key for key in LENGTH_KEYS if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"sets both {given[0]} and {given[1]}; keep one of them")
+        return self
+
+
+class Optim(Section):
+    """The optimizer."""
+
+    name: Literal["adamw"] = "adamw"
+    """The update rule."""
+    lr: Number = 6e-4
+    """The peak learning rate."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """Adam's decay rates."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    weight_decay: Number = 0.1
+    """Decoupled weight decay, on tensors of two or more dimensions."""
+    clip: Number | None = 1.0
+    """The greatest norm of a step's whole gradient; 0 or null for no clipping."""
+    implementation: Literal["auto", "torch", "deepspeed"] = "auto"
+    """Whose fused kernel. `auto` is DeepSpeed's on CUDA where it builds, else torch's."""
+
+
+class Schedule(Section):
+    """The learning rate over the run."""
+
+    name: Literal["cosine", "wsd", "constant"] = "cosine"
+    """What follows the warm-up: a cosine, a stable stretch and a linear warm-down, or nothing."""
+    warmup_steps: Whole = 0
+    """Steps of linear warm-up from 0."""
+    min_lr_ratio: Fraction = 0.0
+    """The final rate, as a share of the peak."""
+    decay_fraction: Annotated[Fraction, Field(gt=0)] = 0.2
+    """`wsd`: the share of the run spent warming down."""
+
+
+class Tuning(Section):
+    """Which parameters train."""
+
+    method: Literal["full", "bias", "lora"] = "full"
+    """All parameters, the biases, or LoRA adapters."""
+    pattern: str | None = None
+    """`bias`: train only the biases whose name holds a match for this regular expression."""
+    rank: Count = 16
+    """`lora`: the adapters' rank."""
+    alpha: Positive = 32.0
+    """`lora`: an adapter's output is scaled by alpha / rank."""
+    dropout: BelowOne = 0.0
+    """`lora`: dropout on the adapters' input."""
+    targets: Annotated[list[str], OneOrMore] = Field(default_factory=list)
+    """`lora`: names of the modules to adapt, such as `q_proj`; every linear layer but the head if empty."""
+    frozen_precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """How frozen weights are held. `auto` follows `train.precision`."""
+
+
+class Parallel(Section):
+    """Pipeline parallelism. Every other layout is chosen by the `accelerate launch` config."""
+
+    pipeline_stages: Count = 1
+    """Above 1, the processes of a DDP layout form pipelines of this many stages."""
+    pipeline_schedule: Literal["1f1b", "gpipe"] = "1f1b"
+    """The order of a pipeline's forward and backward passes. 1F1B holds fewer activations."""
+    pipeline_chunks: Count | None = None
+    """Micro-batches that go through a pipeline together; by default up to four for each stage."""
+
+
+class Checkpoint(Section):
+    """When the run's state is saved. It is always saved at a stop and at the end."""
+
+    every: Whole = 1000
+    """Steps between checkpoints; 0 for none."""
+    every_minutes: Positive | None = None
+    """Also save when this long has passed since the last checkpoint."""
+    every_epoch: bool = False
+    """Also save after each step that ends an epoch."""
+    keep: Whole = 2
+    """How many of the newest checkpoints are kept; 0 keeps all."""
+    keep_best: bool = False
+    """Also save and keep the checkpoint with the lowest validation loss."""
+    background: bool | Literal["auto"] = "auto"
+    """Write while training goes on, from a copy in host memory. `auto` does so when that copy fits."""

@@ -1,0 +1,31 @@
+"""Messages for people. They go to standard error, once however many processes run."""
+
+import os
+import sys
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    """Print a line above any progress bar, on the main process only."""
+    if is_main_process():
+        from tqdm import tqdm
+
+        tqdm.write(message, file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def quiet_libraries() -> None:
+    """Keep other libraries' advice and progress bars out of a command's output, unless the user set them."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("DATASETS_VERBOSITY", "error")
+    os.environ.setdefault("WANDB_SILENT", "true")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

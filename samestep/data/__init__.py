@@ -1,0 +1,1 @@
+"""Tokenizers, readers, shards, chat rendering, packing, mixing and the row stream."""

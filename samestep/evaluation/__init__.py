@@ -1,0 +1,1 @@
+"""Validation loss, HellaSwag and samples."""

@@ -1,0 +1,79 @@
+"""Writing files so that a crash leaves the old version or the new one, never half of either."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from samestep.errors import InputError
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file's bytes, or a folder's entries, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to write a file or folder at; on success it takes the place of `path`."""
+    draft = path.with_name(f".{path.name}.partial")
+    remove(draft)
+    try:
+        yield draft
+        for written in [*draft.rglob("*"), draft]:
+            flush_to_disk(written)
+        if path.is_dir():
+            remove(path)
+        draft.replace(path)
+        flush_to_disk(path.parent)
+    finally:
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder if it is there. A folder is hidden first, so it never looks half full."""
+    if path.is_dir() and not path.is_symlink():
+        hidden = path.with_name(f".{path.name}.removed")
+        shutil.rmtree(hidden, ignore_errors=True)
+        shutil.rmtree(path.rename(hidden))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def require_writable(folder: Path, key: str) -> None:
+    """Refuse a folder that cannot be made or written in, without making it. `key` names the setting."""
+    existing = next(path for path in [folder.absolute(), *folder.absolute().parents] if os.path.exists(path))  # noqa: PTH110
+    probe = existing / f".samestep-probe-{os.getpid()}"
+    try:
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise InputError(
+            f"{key}: cannot write in {folder} ({existing}: {error.strerror}). Choose another folder."
+        ) from None
+
+
+def require_vacant(folder: Path, key: str) -> None:
+    """Refuse an output folder that holds anything, or that cannot be written."""
+    if folder.is_dir() and any(folder.iterdir()):
+        raise InputError(f"{key}: {folder} is not empty. Choose a new folder, or empty it.")
+    require_writable(folder, key)
+
+
+def cache_folder() -> Path:
+    """Where prepared data is kept between runs: $SAMESTEP_CACHE, else samestep/ in the user's cache."""
+    if chosen := os.environ.get("SAMESTEP_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep"

@@ -1,0 +1,1 @@
+"""Build or load a model, choose what trains, and compute its loss."""

@@ -1,0 +1,1 @@
+"""Export, import, the model card and the Hub."""
