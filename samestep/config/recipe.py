@@ -6,8 +6,9 @@ from pydantic import model_validator
 
 from samestep.config.data import Data
 from samestep.config.evaluation import Eval, Samples
-from samestep.config.outputs import Hub, Wandb
+from samestep.config.hub import Hub
 from samestep.config.section import Section, Whole
+from samestep.config.tracking import Wandb
 from samestep.config.training import Checkpoint, Model, Optim, Parallel, Schedule, Train, Tuning
 
 

@@ -1,13 +1,6 @@
-"""The `wandb` and `hub` sections."""
+"""The `hub` section."""
 
 from samestep.config.section import Section
-
-
-class Wandb(Section):
-    """Weights & Biases. Nothing is sent unless `project` is set."""
-
-    project: str | None = None
-    """The project to log to."""
 
 
 class Hub(Section):
