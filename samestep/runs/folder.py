@@ -1,0 +1,73 @@
+"""The run folder, as any command reads it."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from samestep.config import Recipe, load_recipe
+from samestep.errors import InputError
+from samestep.runs.journal import read_lines
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def samples_file(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def plot(self) -> Path:
+        return self.path / "loss.png"
+
+    def record(self) -> dict[str, Any]:
+        """The contents of `run.json`."""
+        try:
+            record = json.loads(self.record_file.read_bytes())
+            version = int(record["format_version"])
+        except OSError as error:
+            raise InputError(f"{self.record_file}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.record_file}: damaged, or not written by samestep.") from None
+        if version > FORMAT_VERSION:
+            raise InputError(f"{self.record_file}: format {version} needs a newer samestep. Upgrade it.")
+        return record
+
+    def recipe(self) -> Recipe:
+        return load_recipe(self.record()["recipe"])
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return list(read_lines(self.metrics_file))
+
+    def samples(self) -> list[dict[str, Any]]:
+        return list(read_lines(self.samples_file))
+
+
+def open_run(path: str | os.PathLike[str]) -> RunFolder:
+    run = RunFolder(Path(path).expanduser())
+    if not run.record_file.is_file():
+        found = "holds no run.json" if run.path.is_dir() else "is no folder"
+        raise InputError(f"{run.path} {found}. Name a run's folder, its `run_dir`.")
+    run.record()
+    return run
