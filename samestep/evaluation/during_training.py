@@ -1,0 +1,88 @@
+"""What a run asks of its model at intervals: scores and samples."""
+
+import numpy as np
+import torch
+
+from samestep.config import Recipe
+from samestep.data.corpus import Corpus
+from samestep.errors import InputError
+from samestep.evaluation.hellaswag import HellaSwag, read_items
+from samestep.evaluation.prompting import Prompter
+from samestep.evaluation.sampling import Sample, Sampler
+from samestep.evaluation.validation import Validation
+from samestep.model.scorer import Scorer
+
+
+class Evaluator:
+    """Everything that can be refused is refused on construction, which waits for no other process.
+
+    All processes call `scores` and `samples` together and get the same answer. Neither touches the global
+    random state.
+    """
+
+    def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
+        self._recipe = recipe
+        self._validation = Validation(
+            corpus.val, tokens=recipe.eval.tokens, seq_len=recipe.data.seq_len, packed=corpus.packed
+        )
+        self._hellaswag = _hellaswag(recipe, corpus) if recipe.eval.hellaswag else None
+        self._prompts = _Prompts(recipe, corpus) if recipe.samples.prompts else None
+
+    def scores(self, scorer: Scorer, micro_batch_size: int) -> dict[str, float]:
+        """The keys to add to this step's metrics; none when there is nothing to evaluate."""
+        scores = self._validation.scores(scorer, micro_batch_size)
+        if self._hellaswag:
+            found = self._hellaswag.scores(scorer, micro_batch_size * self._recipe.data.seq_len)
+            scores |= {f"hellaswag/{name}": value for name, value in found.as_dict().items()}
+        return scores
+
+    def samples(self, scorer: Scorer, step: int) -> list[Sample]:
+        """A reply to each of the recipe's prompts."""
+        return self._prompts.samples(scorer, step) if self._prompts else []
+
+
+def _hellaswag(recipe: Recipe, corpus: Corpus) -> HellaSwag:
+    path = recipe.eval.hellaswag if isinstance(recipe.eval.hellaswag, str) else None
+    try:
+        items = read_items(path, recipe.eval.hellaswag_items)
+        return HellaSwag(items, corpus.tokenizer, recipe.eval.hellaswag_convention)
+    except InputError as error:
+        raise InputError(f"eval.hellaswag: {error} To train without it, set eval.hellaswag=false.") from None
+
+
+class _Prompts:
+    def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
+        self._recipe = recipe
+        self._corpus = corpus
+        self._prompter = Prompter(corpus.tokenizer)
+        self._chat = recipe.data.kind == "chat"
+        self._ids = [self._encode(prompt.text) for prompt in recipe.samples.prompts]
+
+    def samples(self, scorer: Scorer, step: int) -> list[Sample]:
+        def agree(token: int | None) -> int | None:
+            # Rounding may differ between processes, and one that stopped sooner would hang the others.
+            scorer.check_stop()
+            return scorer.gather(token)[0]
+
+        stop_ids = {*self._corpus.stop_ids, *self._prompter.end_ids}
+        sampler = Sampler(
+            scorer.next_logits, scorer.context, self._corpus.tokenizer.vocab_size, stop_ids, agree
+        )
+        decode = self._prompter.answer if self._chat else self._prompter.continuation
+
+        samples = []
+        for index, (prompt, ids) in enumerate(zip(self._recipe.samples.prompts, self._ids, strict=True)):
+            # Seeded afresh, so that a resumed run draws what an unbroken one does.
+            seed = np.random.SeedSequence([self._recipe.seed, step, index]).generate_state(1).item()
+            sampling = self._recipe.samples.sampling_for(prompt)
+            tokens = sampler.reply(ids, sampling, torch.Generator().manual_seed(seed))
+            samples.append(Sample(prompt.text, "".join(decode(ids, tokens))))
+        return samples
+
+    def _encode(self, text: str) -> list[int]:
+        try:
+            if self._chat:
+                return self._prompter.chat_ids([{"role": "user", "content": text}])
+            return self._prompter.text_ids(text)
+        except InputError as error:
+            raise InputError(f"samples.prompts: {text!r:.60}: {error}") from None

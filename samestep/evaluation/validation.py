@@ -1,0 +1,79 @@
+"""Loss on the validation rows."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from samestep.data.rows import IGNORE, Ids, Rows, RowSource
+from samestep.errors import InputError
+from samestep.evaluation.sharing import share_out
+from samestep.model.scorer import Scorer
+
+MAX_EXPONENT = 700  # e to a little more than this is beyond a float
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, MAX_EXPONENT))
+
+
+class Validation:
+    """The first rows of each source, `tokens` in all at most."""
+
+    def __init__(self, sources: Sequence[RowSource], *, tokens: int, seq_len: int, packed: bool) -> None:
+        self._sources = [source for source in sources if tokens and len(source)]
+        self._packed = packed
+
+        if tokens < (least := seq_len * len(self._sources)):
+            raise InputError(
+                f"eval.tokens: {tokens} is less than one row of {seq_len} from each validation source. "
+                f"Raise it to at least {least}, or set it to 0 for no validation."
+            )
+        counts = _fair_shares([len(source) for source in self._sources], tokens // seq_len)
+        chosen = [(source, row) for source, count in enumerate(counts) for row in range(count)]
+        self._chosen = np.array(chosen, dtype=np.int64)  # [rows, 2]: a source, and a row of it
+
+    def scores(self, scorer: Scorer, micro_batch_size: int) -> dict[str, float]:
+        """Loss and perplexity over trained tokens: overall and, where there are several, by source."""
+        if not self._sources:
+            return {}
+
+        size = min(micro_batch_size, math.ceil(len(self._chosen) / scorer.data_size))
+        batches = [self._chosen[first : first + size] for first in range(0, len(self._chosen), size)]
+        sums = np.concatenate(
+            share_out(scorer, batches, lambda batch: self._sums(scorer, batch), "validation")
+        )
+
+        groups = {"": sums}
+        if len(self._sources) > 1:
+            for index, source in enumerate(self._sources):
+                groups[f"/{source.name}"] = sums[self._chosen[:, 0] == index]
+
+        scores = {}
+        for suffix, group in groups.items():
+            loss, tokens = group.sum(axis=0).tolist()
+            if tokens:
+                scores[f"val_loss{suffix}"] = loss / tokens
+                scores[f"val_perplexity{suffix}"] = perplexity(loss / tokens)
+        return scores
+
+    def _sums(self, scorer: Scorer, batch: Ids) -> NDArray[np.float64]:
+        """Each row's summed loss and its count of trained tokens, [rows, 2]."""
+        owners, indices = batch.T
+        rows = Rows.joined([self._sources[i].read(indices[owners == i]) for i in np.unique(owners)])
+
+        targets = torch.from_numpy(rows.targets)
+        position_ids = torch.from_numpy(rows.position_ids) if self._packed else None
+        losses = scorer.token_losses(torch.from_numpy(rows.input_ids), targets, position_ids)
+        return torch.stack([losses.double().sum(1), (targets != IGNORE).double().sum(1)], dim=1).numpy()
+
+
+def _fair_shares(sizes: Sequence[int], budget: int) -> list[int]:
+    """Equal shares of `budget`; what a small source cannot use goes to the others."""
+    shares = [0] * len(sizes)
+    for served, index in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        shares[index] = min(sizes[index], budget // (len(sizes) - served))
+        budget -= shares[index]
+    return shares
