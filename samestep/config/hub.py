@@ -9,4 +9,6 @@ class Hub(Section):
     repo_id: str | None = None
     """The model repository to push checkpoints and the final model to."""
     private: bool = True
-    """Whether a new repository is private."""
+    """Whether a new repository is private. One that exists keeps its visibility."""
+    checkpoints: bool = True
+    """Push each checkpoint to a branch named after it; if false, only the final model, to `main`."""

@@ -1,0 +1,33 @@
+"""Push a run's model, or one of its checkpoints, to the Hugging Face Hub."""
+
+import argparse
+import sys
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN", help="a run's folder")
+    parser.add_argument("repo_id", nargs="?", metavar="REPO_ID", help="OWNER/NAME; by default the recipe's")
+    parser.add_argument("--step", type=int, help="push this step's checkpoint, to a branch of its own")
+    parser.add_argument("--revision", metavar="BRANCH", help="push to this branch")
+
+    visibility = parser.add_mutually_exclusive_group()
+    for flag, private in [("private", True), ("public", False)]:
+        visibility.add_argument(
+            f"--{flag}",
+            dest="private",
+            action="store_const",
+            const=private,
+            help=f"make a new repository {flag}",
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    from samestep.publishing.hub import push
+
+    try:
+        url = push(args.folder, args.repo_id, step=args.step, revision=args.revision, private=args.private)
+    except ConnectionError as error:
+        print(f"error: nothing was pushed: {error}. Run the same command again later.", file=sys.stderr)
+        return 1
+    print(url)
+    return 0

@@ -1,0 +1,222 @@
+"""The model card: how a model was trained, on what, and how well it does."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from samestep.config import Recipe
+from samestep.config.data import Source
+from samestep.console import warn
+from samestep.errors import first_line
+from samestep.publishing.markdown import block, code, table
+from samestep.publishing.privacy import is_hub_id, last_name, public_settings, without_folders, without_tokens
+from samestep.runs.folder import RunFolder
+from samestep.runs.journal import Line, append_line
+
+CARD = "README.md"
+CURVE = "loss.png"
+
+_SCORES = ("val_loss", "val_perplexity", "hellaswag/")
+_NOT_THE_EXPERIMENT = {"run_dir", "hub", "wandb", "tensorboard"}
+
+
+def write_card(
+    run: RunFolder,
+    folder: Path,
+    step: int | None = None,
+    *,
+    repo_id: str | None = None,
+    revision: str = "main",
+) -> None:
+    """Write the card and the curve of the run up to `step`, or of all of it, into a model folder.
+
+    `repo_id` and `revision` say where the model is going, for the card's title and example.
+    """
+    record, recipe = run.record(), run.recipe()
+    paths = _local_paths(recipe, run)
+    lines = [_public_line(line, paths) for line in run.metrics() if step is None or line["step"] <= step]
+    if step is None:
+        step = lines[-1]["step"] if lines else 0
+    name = repo_id or recipe.hub.repo_id or last_name(str(run.path.absolute()))
+
+    folder.mkdir(parents=True, exist_ok=True)
+    paragraphs = [
+        _front_matter(recipe, run),
+        f"# {code(name)}",
+        *_summary(recipe, run, step, lines),
+        *_usage(name, revision, chat=recipe.data.kind == "chat"),
+        *_scores(lines),
+        *_curve(run, last_name(name), lines, folder / CURVE),
+        *_samples(run, step),
+        *_data(recipe, [without_folders(note, paths) for note in record.get("data_notes", [])]),
+        "## Recipe",
+        "Local files and folders are given by their last name only.",
+        block(_yaml(_public_recipe(recipe, run)), "yaml"),
+        *_versions(record.get("versions", {})),
+    ]
+    (folder / CARD).write_text(without_tokens("\n\n".join(paragraphs)) + "\n", encoding="utf-8")
+
+
+def _front_matter(recipe: Recipe, run: RunFolder) -> str:
+    """The Hub links and checks these values, so nothing but a well-formed id goes in."""
+    fields: dict[str, Any] = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["samestep"],
+    }
+    if recipe.model.pretrained and is_hub_id(recipe.model.pretrained, run):
+        fields["base_model"] = recipe.model.pretrained
+    if datasets := {source.hub for source in recipe.data.train if source.hub and is_hub_id(source.hub, run)}:
+        fields["datasets"] = sorted(datasets)
+    return f"---\n{_yaml(fields)}---"
+
+
+def _summary(recipe: Recipe, run: RunFolder, step: int, lines: list[Line]) -> list[str]:
+    record = run.record()
+    if recipe.model.pretrained:
+        base = code(_public_name(recipe.model.pretrained, run))
+        origin = f"Tuned from {base}, by the {code(recipe.tuning.method)} method,"
+    else:
+        origin = f"A {code(recipe.model.arch)} model, trained from scratch"
+
+    planned = record.get("steps") or step
+    rows = [["Steps", f"{step:,}" if step >= planned else f"{step:,} of {planned:,} planned"]]
+    if lines:
+        rows.append(["Tokens", f"{lines[-1].get('tokens', 0):,}"])
+    if isinstance(record.get("parameters"), int):
+        rows.append(["Parameters", f"{record['parameters']:,}"])
+    rows.append(["Training context", f"{recipe.data.seq_len:,} tokens"])
+    return [f"{origin} with samestep.", table(["Size", "Count"], rows)]
+
+
+def _usage(name: str, revision: str, *, chat: bool) -> list[str]:
+    at = "" if revision == "main" else f", revision={revision!r}"
+    prompt = [{"role": "user", "content": "Hello!"}] if chat else "Once upon a time"
+    example = [
+        "from transformers import pipeline",
+        "",
+        f"generate = pipeline('text-generation', model={name!r}{at})",
+        f"print(generate({prompt!r}, max_new_tokens=32))",
+    ]
+    return ["## Use", block("\n".join(example), "python")]
+
+
+def _scores(lines: list[Line]) -> list[str]:
+    """The newest value of each score, with its step: a checkpoint may lie between two evaluations."""
+    newest = {
+        key: (value, line["step"])
+        for line in lines
+        for key, value in line.items()
+        if key == "loss" or key.startswith(_SCORES)
+    }
+    rows = [[code(key), _number(value), f"{step:,}"] for key, (value, step) in sorted(newest.items())]
+    return ["## Scores", table(["Score", "Value", "At step"], rows)] if rows else []
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.4f}"
+
+
+def _curve(run: RunFolder, name: str, lines: list[Line], out: Path) -> list[str]:
+    """Drawn from a copy of the run that ends at the card's step and holds only public names."""
+    from samestep.publishing.plot import plot
+
+    if not any("loss" in line for line in lines):
+        return []
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = RunFolder(Path(scratch, name))
+            copy.path.mkdir()
+            copy.record_file.write_bytes(run.record_file.read_bytes())
+            for line in lines:
+                append_line(copy.metrics_file, line)
+            plot([copy.path], out)
+    except Exception as error:  # a model without its picture is still worth having
+        warn(f"the model card has no curve: {first_line(error)}")
+        return []
+    return ["## Curves", f"![Training curves]({out.name})"]
+
+
+def _samples(run: RunFolder, step: int) -> list[str]:
+    samples = [sample for sample in run.samples() if sample["step"] <= step]
+    if not samples:
+        return []
+
+    newest = samples[-1]["step"]
+    paragraphs = ["## Samples", f"Generated at step {newest:,}."]
+    for sample in samples:
+        if sample["step"] == newest:
+            paragraphs += ["Prompt:", block(sample["prompt"]), "Reply:", block(sample["reply"])]
+    return paragraphs
+
+
+def _data(recipe: Recipe, notes: list[str]) -> list[str]:
+    rows = [
+        [use, code(_source_name(source)), "all rows" if source.weight is None else f"{source.weight:g}"]
+        for use, sources in [("Training", recipe.data.train), ("Validation", recipe.data.val)]
+        for source in sources
+    ]
+    return [
+        "## Data",
+        table(["Use", "Source", "Weight"], rows),
+        *([block("\n".join(notes))] if notes else []),
+    ]
+
+
+def _source_name(source: Source) -> str:
+    if source.path is not None:
+        return source.fetch or last_name(source.path)
+    place = source.hub or ""
+    return ", ".join(filter(None, [without_folders(place, []), source.name, source.split]))
+
+
+def _versions(versions: dict[str, str]) -> list[str]:
+    named = [code(f"{library} {version}") for library, version in versions.items()]
+    return [f"Versions: {', '.join(named)}."] if named else []
+
+
+def _local_paths(recipe: Recipe, run: RunFolder) -> list[str]:
+    names = [
+        name for name in (recipe.tokenizer, recipe.model.pretrained) if name and not is_hub_id(name, run)
+    ]
+    sources = [source.path for source in (*recipe.data.train, *recipe.data.val) if source.path]
+    return [str(run.path), recipe.run_dir, *names, *sources]
+
+
+def _public_line(line: Line, paths: list[str]) -> Line:
+    """A validation source without a name of its own may be known by its path."""
+    return {_public_key(key, paths) if "/" in key else key: value for key, value in line.items()}
+
+
+def _public_key(key: str, paths: list[str]) -> str:
+    score, _, source = key.partition("/")
+    return f"{score}/{without_folders(source, paths)}" if "/" in source else key
+
+
+def _public_name(name: str, run: RunFolder) -> str:
+    return name if is_hub_id(name, run) else last_name(name)
+
+
+def _public_recipe(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
+    tree = recipe.model_dump(mode="json", exclude=_NOT_THE_EXPERIMENT, exclude_none=True)
+    tree["model"]["config"] = public_settings(tree["model"]["config"], run)
+    tree["optim"].setdefault("clip", None)  # left out, it would mean the default
+    sources = [*tree["data"]["train"], *tree["data"]["val"]]
+
+    for section, key in [(tree, "tokenizer"), (tree["model"], "pretrained"), *((s, "hub") for s in sources)]:
+        if key in section:
+            section[key] = _public_name(section[key], run)
+    for section, key in [(tree["eval"], "hellaswag"), *((source, "path") for source in sources)]:
+        if isinstance(section.get(key), str):
+            section[key] = last_name(section[key])
+
+    chat = tree["data"]["chat"]
+    if "template" in chat and "{" not in chat["template"]:
+        chat["template"] = _public_name(chat["template"], run)
+    return tree
+
+
+def _yaml(tree: dict[str, Any]) -> str:
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=100)

@@ -1,0 +1,85 @@
+"""Publishing a run on the Hugging Face Hub, while it trains or afterwards."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from samestep.config.hub import Hub
+from samestep.console import warn
+from samestep.errors import InputError
+from samestep.publishing.repository import MAIN, HubError, is_public, open_repository, require_login
+from samestep.publishing.upload import upload
+from samestep.publishing.uploader import Uploader
+from samestep.runs.folder import open_run
+
+__all__ = ["Uploader", "check_access", "push"]
+
+CHECK_SECONDS = 30
+
+
+def check_access(hub: Hub, *, dry_run: bool = False) -> None:
+    """Refuse a repository that cannot be written, before any training is spent on it.
+
+    The only sure check creates the repository. A dry run checks just its name, and that there is a login.
+    """
+    if hub.repo_id is None:
+        return
+    if dry_run:
+        require_login(hub.repo_id)
+        return
+
+    try:
+        _open(hub)
+    except HubError as error:
+        if not error.answered:
+            raise InputError(
+                f"hub.repo_id: {error}. Check the network, or train with hub.repo_id=null and use "
+                "`samestep push` afterwards."
+            ) from None
+        # A passing outage must not keep a preempted job from resuming.
+        warn(f"hub.repo_id: {error}, so access to {hub.repo_id} is unchecked. Training goes on.")
+
+
+def push(
+    run: str | os.PathLike[str],
+    repo_id: str | None = None,
+    *,
+    step: int | None = None,
+    revision: str | None = None,
+    private: bool | None = None,
+) -> str:
+    """Push a run's model to the Hub as a stock model with its card, and return its URL.
+
+    Without `step`, the final model goes to main; of an unfinished run, the newest checkpoint does. With
+    `step`, that checkpoint goes to its own branch, such as `step-00000100`. `revision` names another branch.
+    `repo_id` defaults to the recipe's. A new repository is private unless `private` is False, or it is the
+    recipe's and the recipe says so.
+
+    Raises `InputError` if the Hub refuses, and `ConnectionError` if it fails; then the call can be repeated.
+    """
+    folder = open_run(run)
+    planned = folder.recipe().hub
+    repo_id = repo_id or planned.repo_id
+    if not repo_id:
+        raise InputError(f"the recipe of {folder.path} has no hub.repo_id. Name a repository, as OWNER/NAME.")
+    if private is None:
+        private = planned.private or repo_id != planned.repo_id
+
+    checkpoint = None
+    if step is not None or folder.record().get("status") != "finished" or not folder.model.is_dir():
+        from samestep.runs.export import newest_checkpoint
+
+        checkpoint = newest_checkpoint(folder, step)
+    revision = revision or (checkpoint.name if checkpoint and step is not None else MAIN)
+
+    hub = Hub(repo_id=repo_id, private=private)
+    _open(hub)
+    # The run's disk has room for a model, which the system's temporary folder may not.
+    scratch = folder.path if os.access(folder.path, os.W_OK) else Path(tempfile.gettempdir())
+    return upload(hub, folder, checkpoint, revision, scratch)
+
+
+def _open(hub: Hub) -> None:
+    repo_id = open_repository(hub, patience=CHECK_SECONDS)
+    if hub.private and is_public(repo_id, patience=CHECK_SECONDS):
+        warn(f"{repo_id} already exists and is public, so everyone can read what is pushed to it.")

@@ -1,0 +1,105 @@
+"""Keeping tokens and this machine's paths out of what is published."""
+
+import json
+import os
+import re
+from pathlib import Path, PurePath
+from typing import Any
+
+from samestep.files import cache_folder
+from samestep.runs.folder import RunFolder
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_WORD_START = r"(?<![^\s\"'`(\[=,])"
+_FOLDERS_OF_A_PATH = re.compile(_WORD_START + r"(?:(?:~|\.\.?)/(?:[^\s/]+/)*|/(?:[^\s/]+/)+)(?=[^\s/])")
+
+_CREDENTIAL_KEYS = {"token", "use_auth_token", "hf_token", "hub_token"}
+_PATH_KEY = re.compile(r"(^|_)(path|file|dir|folder)$")
+_VOCABULARY_KEY = re.compile(r"_tokens?(_decoder)?$|^chat_template$")
+
+
+def is_hub_id(name: str, run: RunFolder) -> bool:
+    """Whether a model or tokenizer was named by its Hub id. `runs/base` has that shape too."""
+    # The run may have been started from another folder than this one, most likely one above it.
+    starts = [Path(), *run.path.absolute().parents]
+    return bool(_HUB_ID.fullmatch(name)) and not any(os.path.exists(start / name) for start in starts)  # noqa: PTH110
+
+
+def last_name(path: str) -> str:
+    """All that is published of a path."""
+    return PurePath(path).name or "."
+
+
+def without_tokens(text: str) -> str:
+    from huggingface_hub import get_token
+
+    # A made-up token, as a mirror accepts, may be an ordinary word.
+    if (token := get_token()) and len(token) >= 12:
+        text = text.replace(token, "hf_***")
+    return _HUB_TOKEN.sub("hf_***", text)
+
+
+def without_folders(text: str, paths: list[str]) -> str:
+    """Cut each path in a line of prose to its last name.
+
+    Relative paths, and those with spaces, cannot be told from prose unless they begin as one of `paths` does.
+    """
+    known = [Path(path).expanduser() for path in paths] + [cache_folder(), Path.cwd() / "_"]
+    spellings = {form for path in known for form in (path, path.absolute(), path.resolve())}
+    folders = {str(folder) for path in spellings for folder in [path, *path.parents] if folder.name}
+    starts = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))
+    text = re.sub(rf"{_WORD_START}(?:{starts})/(?:[^\s/]+/)*(?=[^\s/])", "", text)
+    return _FOLDERS_OF_A_PATH.sub("", text)
+
+
+def public_settings(settings: Any, run: RunFolder) -> Any:
+    """A library's JSON settings without credentials, and without the places that files were loaded from."""
+    if isinstance(settings, list):
+        return [public_settings(value, run) for value in settings]
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        key: value if _VOCABULARY_KEY.search(key) else public_settings(value, run)
+        for key, value in settings.items()
+        if not _is_private(key, value, run)
+    }
+
+
+def _is_private(key: str, value: Any, run: RunFolder) -> bool:
+    if key in _CREDENTIAL_KEYS:
+        return True
+    if not isinstance(value, str) or not value or _VOCABULARY_KEY.search(key):
+        return False
+    if _PATH_KEY.search(key):
+        return not (key.endswith("name_or_path") and is_hub_id(value, run))
+    return bool(_FOLDERS_OF_A_PATH.match(value))
+
+
+def public_content(file: Path, run: RunFolder) -> Path | bytes:
+    """What to upload for one file of a model folder: the file itself, or a cleaned copy."""
+    if file.name.endswith("config.json") or file.name == "special_tokens_map.json":
+        settings = public_settings(json.loads(file.read_bytes()), run)
+        return without_tokens(json.dumps(settings, indent=2) + "\n").encode()
+    if file.suffix == ".model":
+        return _without_training_files(file)
+    return file
+
+
+def _without_training_files(file: Path) -> Path | bytes:
+    """SentencePiece records in a model which files it was trained on, and where it was written."""
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    try:
+        model = ModelProto.FromString(file.read_bytes())
+    except DecodeError:  # tiktoken's ranks go by the same name
+        return file
+
+    for field in ("input", "model_prefix", "seed_sentencepieces_file"):
+        if field in model.trainer_spec.DESCRIPTOR.fields_by_name:
+            model.trainer_spec.ClearField(field)
+    for rules in (model.normalizer_spec, model.denormalizer_spec):
+        if rules.normalization_rule_tsv:
+            rules.ClearField("normalization_rule_tsv")
+    return model.SerializeToString()

@@ -1,0 +1,212 @@
+"""Uploads while training goes on.
+
+A process of its own does the work. It cannot touch training's random state or hold its interpreter lock,
+it may run out of memory without ending the run, and it can be ended in the middle of a transfer.
+"""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from samestep.config.hub import Hub
+from samestep.console import say, warn
+from samestep.errors import first_line
+from samestep.runs.folder import RunFolder
+
+# Checkpoints that the run has rotated away may wait for their upload up to either limit.
+BACKLOG_CHECKPOINTS = 1
+BACKLOG_BYTES = 2 << 30
+
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "ACCELERATE_", "FSDP_", "TORCHELASTIC_")
+
+
+@dataclass(frozen=True)
+class _Job:
+    revision: str
+    checkpoint: Path | None = None  # the run's own folder; None for the final model
+    size: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.revision if self.checkpoint else "the final model"
+
+    @property
+    def rotated_away(self) -> bool:
+        return self.checkpoint is not None and not self.checkpoint.exists()
+
+
+class Uploader:
+    """Pushes a run's checkpoints and final model, one at a time. No method raises, and only `close` waits."""
+
+    def __init__(self, hub: Hub, run: RunFolder) -> None:
+        self._hub = hub
+        self._run = run
+        self._held = run.path / ".uploads"
+        self._lock = threading.Lock()
+        self._waiting: list[_Job] = []
+        self._thread: threading.Thread | None = None
+        self._process: subprocess.Popen[str] | None = None
+        self._closed = False
+        shutil.rmtree(self._held, ignore_errors=True)  # left by a run that was killed
+
+    def checkpoint(self, folder: Path) -> None:
+        """Push a checkpoint to a branch of its name. The folder may be deleted as soon as this returns."""
+        if self._hub.checkpoints:
+            self._add(_Job(folder.name, folder))
+
+    def final(self) -> None:
+        """Push the run's `model/` to main, ahead of any checkpoint that waits."""
+        self._add(_Job("main"))
+
+    def close(self, *, wait: bool) -> None:
+        """Finish the uploads, or give them up at once and say how to make them later."""
+        try:
+            if wait and (thread := self._thread):
+                say(f"Waiting for uploads to {self._hub.repo_id}.")
+                thread.join()
+        finally:
+            with self._lock:
+                self._closed = True
+                thread = self._thread
+                if self._process:
+                    self._process.kill()
+            if thread:
+                thread.join(timeout=2)
+            shutil.rmtree(self._held, ignore_errors=True)
+
+    def _add(self, job: _Job) -> None:
+        if not self._hub.repo_id or self._closed:
+            return
+        try:
+            self._held.mkdir(exist_ok=True)
+            if job.checkpoint:
+                if (self._held / job.revision).exists():
+                    return  # already on its way
+                job = _Job(job.revision, job.checkpoint, _hold(job.checkpoint, self._held / job.revision))
+
+            with self._lock:
+                self._waiting.insert(len(self._waiting) if job.checkpoint else 0, job)
+                dropped = self._trim_backlog()
+                if not self._thread:
+                    thread = threading.Thread(target=self._work, name="samestep-upload", daemon=True)
+                    thread.start()
+                    self._thread = thread
+        except Exception as error:
+            self._give_up(job, first_line(error))
+            return
+        for late in dropped:
+            self._give_up(late, "uploads are slower than checkpoints")
+
+    def _trim_backlog(self) -> list[_Job]:
+        """Drop the oldest of the waiting checkpoints that take disk space for the upload's sake alone."""
+        backlog = [job for job in self._waiting if job.rotated_away]
+        dropped = []
+        while len(backlog) > BACKLOG_CHECKPOINTS and sum(job.size for job in backlog) > BACKLOG_BYTES:
+            dropped.append(backlog.pop(0))
+            self._waiting.remove(dropped[-1])
+        return dropped
+
+    def _work(self) -> None:
+        while job := self._next():
+            try:
+                url = self._upload(job)
+            except Exception as error:
+                self._give_up(job, "the run has stopped" if self._closed else first_line(error))
+            else:
+                self._release(job)
+                say(f"Pushed {job.name} to {url}")
+
+    def _next(self) -> _Job | None:
+        with self._lock:
+            if self._waiting:
+                return self._waiting.pop(0)
+            # The next checkpoint may be hours away, so give the process's memory back.
+            idle, self._process, self._thread = self._process, None, None
+        _end(idle)
+        return None
+
+    def _upload(self, job: _Job) -> str:
+        with self._lock:
+            if self._closed:
+                raise InterruptedError
+            process = self._process = self._process or _start_process()
+        assert process.stdin and process.stdout
+
+        request = {
+            "hub": self._hub.model_dump(),
+            "run": str(self._run.path),
+            "checkpoint": job.checkpoint and str(self._held / job.revision),
+            "revision": job.revision,
+            "scratch": str(self._held),
+        }
+        with suppress(BrokenPipeError):
+            print(json.dumps(request), file=process.stdin, flush=True)
+        for line in process.stdout:
+            if line.startswith('{"url"'):
+                return json.loads(line)["url"]
+            if line.startswith('{"error"'):
+                raise ConnectionError(json.loads(line)["error"])
+
+        with self._lock:
+            self._process = None
+        _end(process)
+        for unfinished in self._held.glob(".upload-*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        raise ChildProcessError(f"the uploading process ended with status {process.returncode}")
+
+    def _give_up(self, job: _Job, reason: str) -> None:
+        words = ["samestep", "push", str(self._run.path), self._hub.repo_id or ""]
+        if job.checkpoint:
+            words += ["--step", job.revision.removeprefix("step-").lstrip("0") or "0"]
+        later = "" if job.rotated_away else f" To push it later: {shlex.join(words)}"
+        warn(f"{job.name} was not pushed: {reason.rstrip('.')}.{later}")
+        self._release(job)
+
+    def _release(self, job: _Job) -> None:
+        shutil.rmtree(self._held / job.revision, ignore_errors=True)
+
+
+def _hold(checkpoint: Path, links: Path) -> int:
+    """Keep a checkpoint's files alive without copying them. Returns their size."""
+    shutil.copytree(checkpoint, links, copy_function=_link)
+    return sum(file.stat().st_size for file in links.rglob("*"))
+
+
+def _link(file: str, link: str) -> None:
+    try:
+        os.link(file, link)
+    except OSError:
+        # Mounted buckets have no hard links. There the upload has until the run deletes this checkpoint.
+        Path(link).symlink_to(Path(file).absolute())
+
+
+def _start_process() -> subprocess.Popen[str]:
+    """It is no rank of the run, and takes neither a GPU nor more than one core."""
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER_VARIABLES)}
+    environment |= {
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "samestep.publishing.upload"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        env=environment,
+        start_new_session=True,  # Ctrl-C is for the trainer, which decides what becomes of the uploads
+    )
+
+
+def _end(process: subprocess.Popen[str] | None) -> None:
+    if process:
+        with suppress(BrokenPipeError), process:
+            process.kill()
