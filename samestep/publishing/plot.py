@@ -1,0 +1,76 @@
+"""A picture of one run, or of several overlaid."""
+
+import io
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from samestep.errors import InputError
+from samestep.files import replacing, require_writable
+from samestep.runs.folder import RunFolder, open_run
+
+PathLike = str | os.PathLike[str]
+
+X_KEYS = {"step": "step", "tokens": "tokens", "time": "train_time"}
+FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
+
+# Matplotlib's fonts and text parser are shared by all figures, and an upload draws beside the trainer.
+_DRAWING = threading.Lock()
+
+
+def plot(
+    runs: PathLike | Sequence[PathLike],
+    out: PathLike | None = None,
+    *,
+    x: Literal["step", "tokens", "time"] = "step",
+) -> Path:
+    """Draw the losses, learning rate, gradient norm and HellaSwag accuracy of runs, and return the file.
+
+    A run may still be training. `out` defaults to a single run's `loss.png`, or else to `runs.png`; its
+    suffix chooses the format. `x="time"` is the time spent training, without evaluations and pauses.
+    """
+    from samestep.publishing.plot_figure import Series, draw
+
+    if x not in X_KEYS:
+        raise InputError(f"x: should be step, tokens or time, not {x!r}.")
+    folders = _open(runs)
+    path = Path(out).expanduser() if out else folders[0].plot if len(folders) == 1 else Path("runs.png")
+    kind = _format(path)
+
+    series = [Series(name, run.metrics()) for name, run in zip(_names(folders), folders, strict=True)]
+    picture = io.BytesIO()
+    with _DRAWING:
+        draw(series, X_KEYS[x]).savefig(picture, format=kind)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            draft.write_bytes(picture.getvalue())
+    return path
+
+
+def _open(runs: PathLike | Sequence[PathLike]) -> list[RunFolder]:
+    opened = [open_run(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if not opened:
+        raise InputError("nothing to plot. Name at least one run's folder.")
+    return list({run.path.resolve(): run for run in opened}.values())
+
+
+def _format(path: Path) -> str:
+    kind = path.suffix.lower().lstrip(".")
+    if kind not in FORMATS or path.is_dir():
+        raise InputError(f"--out: {path} is no picture's name. End it in .png, .svg, .pdf or .jpg.")
+    require_writable(path.parent, "--out")
+    return kind
+
+
+def _names(runs: Sequence[RunFolder]) -> list[str]:
+    """Each run's folder name, with as many of its parents as tell it from the others."""
+    paths = [Path(os.path.abspath(run.path)).parts for run in runs]  # noqa: PTH100 (keeps a link's name)
+    names = []
+    for parts in paths:
+        depth = 1
+        while sum(other[-depth:] == parts[-depth:] for other in paths) > 1:
+            depth += 1
+        names.append(str(Path(*parts[-depth:])))
+    return names

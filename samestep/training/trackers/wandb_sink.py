@@ -1,0 +1,141 @@
+"""Weights & Biases, through Accelerate's tracker."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from samestep.config import Recipe
+from samestep.config.tracking import Wandb
+from samestep.console import say, warn
+from samestep.errors import InputError, first_line
+from samestep.runs.folder import RunFolder
+from samestep.training.trackers.feed import NO_STEP, SampleRow
+from samestep.training.trackers.wandb_session import Session
+
+# Time to close the local log, on top of the time allowed for uploads.
+GRACE_SECONDS = 15.0
+
+
+def wandb_is_on(section: Wandb) -> bool:
+    return bool(section.project) and "disabled" not in (section.mode, os.environ.get("WANDB_MODE"))
+
+
+def check_wandb(section: Wandb) -> None:
+    import wandb
+
+    session = Session()
+    try:
+        wandb.Settings(project=section.project, run_tags=section.tags)
+        ready = _mode(section) in ("offline", "disabled") or wandb.login(prompt=False, verify=False)
+    except (wandb.Error, ValueError) as error:
+        reason = error.errors()[0]["msg"] if hasattr(error, "errors") else first_line(error)
+        raise InputError(f"wandb: {reason.removeprefix('Value error, ').rstrip('.')}.") from None
+    finally:
+        session.end()
+
+    if not ready:
+        raise InputError(
+            "wandb.project is set, but you are not logged in to W&B. Run `wandb login` or set "
+            "WANDB_API_KEY; or set wandb.mode=offline to keep the records on this machine."
+        )
+
+
+def _mode(section: Wandb) -> str:
+    """The recipe's mode; `online` yields to the environment and to `wandb offline`."""
+    from wandb.sdk.wandb_setup import singleton
+
+    mode = singleton().settings.mode if section.mode == "online" else section.mode
+    return {"dryrun": "offline", "run": "online"}.get(mode, mode)
+
+
+class WandbSink:
+    name: ClassVar[str] = "W&B"
+
+    def __init__(self, recipe: Recipe, run: RunFolder) -> None:
+        from accelerate.tracking import WandBTracker
+
+        section, record, path = recipe.wandb, run.record(), run.path.absolute()
+        self.folder = path / "wandb"
+        self.destination = f"{section.entity or ''}/{section.project}/{record['run_id']}"
+        self.patience = section.timeout + GRACE_SECONDS
+        self._section = section
+        self._step = self._row = NO_STEP
+
+        facts = {key: record.get(key) for key in ("layout", "processes", "parameters", "steps")}
+        self._tracker = WandBTracker(
+            section.project,
+            id=record["run_id"],
+            entity=section.entity,
+            name=section.name or os.environ.get("WANDB_NAME") or path.name,
+            group=section.group,
+            tags=section.tags or None,
+            notes=section.notes,
+            config={**recipe.model_dump(mode="json"), "run": facts},
+            dir=path,
+            resume="allow",
+            reinit="create_new",  # a run of the caller's own stays as it is
+            settings={
+                "console": "off",  # it would wrap the streams under the progress bar
+                "silent": True,
+                "use_dot_wandb": False,
+                "init_timeout": section.timeout,
+                "finish_timeout": section.timeout,
+                "finish_timeout_raises": True,
+            },
+        )
+        self._session = Session(self.folder)
+
+    def start(self, written: int) -> int:
+        run = self._open()
+        if run.disabled:
+            raise RuntimeError("it is turned off here; `wandb enabled` turns it on")
+
+        # W&B drops a row unless its own counter rises, so charts use the run's step instead.
+        run.define_metric("step")
+        run.define_metric("*", step_metric="step")
+        self._row = run.step - 1
+
+        if run.offline:
+            say(f"W&B is offline. To upload: wandb sync {shlex.quote(str(self.folder))}/offline-run-*")
+            return written
+        say(f"W&B: {run.url}")
+        return int(run.summary.get("step", NO_STEP))
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._tracker.log(values, step=self._row_of(step))
+
+    def log_samples(self, step: int, new: Sequence[SampleRow], earlier: Sequence[SampleRow]) -> None:
+        rows = [list(row) for row in [*earlier, *new]]
+        self._tracker.log_table("samples", list(SampleRow._fields), rows, step=self._row_of(step))
+
+    def finish(self, *, failed: bool) -> None:
+        try:
+            self._tracker.tracker.finish(exit_code=int(failed))
+        except TimeoutError:
+            folder = shlex.quote(self._tracker.tracker.settings.sync_dir)
+            warn(f"W&B did not take the last records in time. To upload them: wandb sync {folder}")
+
+    def release(self) -> None:
+        self._session.end()
+
+    def _open(self) -> Any:
+        import wandb
+
+        self._tracker.init_kwargs["mode"] = mode = _mode(self._section)
+        try:
+            self._tracker.start()
+        except (wandb.Error, TimeoutError) as error:
+            if mode == "offline":
+                raise
+            warn(f"W&B cannot be used online: {first_line(error)}")
+            self._session.stop_service()  # the failed attempt holds the run's id
+            self._tracker.init_kwargs["mode"] = "offline"
+            self._tracker.start()
+        return self._tracker.tracker
+
+    def _row_of(self, step: int) -> int:
+        """W&B's own counter for a step: equal to it, until steps done again push it ahead."""
+        if step != self._step:
+            self._step, self._row = step, max(step, self._row + 1)
+        return self._row
