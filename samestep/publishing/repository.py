@@ -62,7 +62,7 @@ def require_login(repo_id: str) -> None:
 
 
 def open_repository(hub: Hub, *, patience: float = SILENCE_SECONDS) -> str:
-    """Create the repository if it is new, and check that it can be written. Returns its id, with the owner."""
+    """Create the repository if it is new, and check that it can be written. Returns OWNER/NAME."""
     repo_id = hub.repo_id or ""
     require_login(repo_id)
     with _connection(repo_id, patience) as api:
@@ -81,7 +81,7 @@ def is_public(repo_id: str, *, patience: float = SILENCE_SECONDS) -> bool:
 
 
 def commit_model(repo_id: str, revision: str, files: Mapping[str, Path | bytes], message: str) -> str:
-    """Replace the model on a branch in one commit, keeping files such as a licence. Returns the branch's URL."""
+    """Replace the model on a branch in one commit, keeping files such as a licence. Returns its URL."""
     with _connection(repo_id, SILENCE_SECONDS) as api:
         if revision != MAIN:
             _start_branch(api, repo_id, revision)
@@ -109,7 +109,7 @@ def _start_branch(api: HfApi, repo_id: str, branch: str) -> None:
 
 @contextmanager
 def _if_served() -> Iterator[None]:
-    """An empty repository has nothing to list, and a self-hosted endpoint may serve only what a commit needs."""
+    """An empty repository has nothing to list, and a self-hosted endpoint may serve only commits."""
     try:
         yield
     except HfHubHTTPError as error:
@@ -146,5 +146,5 @@ def _explained(error: BaseException, repo_id: str) -> Exception:
 
     advice = "Check the name"
     if status in (401, 403):
-        advice = "Check the owner's name, and run `hf auth login` or set HF_TOKEN with a token that may write there"
+        advice = "Check the owner, and give a token that may write there to `hf auth login` or HF_TOKEN"
     return InputError(f"hub.repo_id: the Hub refuses to write to {repo_id} ({said}). {advice}.")
