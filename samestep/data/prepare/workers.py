@@ -1,0 +1,139 @@
+"""Encoding on every core.
+
+The workers are fresh interpreters that run this module, joined to their parent by pipes alone. Forking is
+unsafe once a process has threads or CUDA, and `multiprocessing`'s other ways run the caller's script again.
+A worker ends when its pipe closes, so none outlives a parent that was killed.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain, islice
+from typing import IO, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samestep.data.shards.writer import dtype_for
+from samestep.data.tokenizers import Span, Tokenizer
+from samestep.errors import InputError
+
+# A span of text, or None where a document starts.
+Batch = Sequence[Span | None]
+Tag = TypeVar("Tag")
+
+# Fewer batches than this are encoded sooner than a worker starts.
+_WORTH_WORKERS = 4
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def encoded(
+    tokenizer: Tokenizer, batches: Iterable[tuple[Batch, Tag]], workers: int
+) -> Iterator[tuple[NDArray, Tag]]:
+    """The ids of each batch, in order, with its tag. Only a few batches for each worker are read ahead."""
+    batches = iter(batches)
+    first = list(islice(batches, _WORTH_WORKERS))
+    if workers == 1 or len(first) < _WORTH_WORKERS:
+        yield from ((_encode(tokenizer, batch), tag) for batch, tag in chain(first, batches))
+        return
+
+    pool = _Pool(tokenizer, workers)
+    pending: deque[tuple[Future[NDArray], Tag]] = deque()
+    try:
+        for batch, tag in chain(first, batches):
+            pending.append((pool.submit(batch), tag))
+            while pending and (len(pending) > 2 * workers or pending[0][0].done()):
+                oldest, its_tag = pending.popleft()
+                yield oldest.result(), its_tag
+        yield from ((future.result(), tag) for future, tag in pending)
+    finally:
+        pool.close()
+
+
+def _encode(tokenizer: Tokenizer, batch: Batch) -> NDArray:
+    dtype = dtype_for(tokenizer.vocab_size)
+    separator = np.array([] if tokenizer.separator is None else [tokenizer.separator], dtype)
+    parts = [separator if span is None else tokenizer.encode_span(span) for span in batch]
+    return np.concatenate(parts, dtype=dtype, casting="unsafe")
+
+
+class _Pool:
+    """Each thread starts one worker, then only waits on its pipes."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self._tokenizer = tokenizer
+        self._threads = ThreadPoolExecutor(size)
+        self._workers: dict[int, subprocess.Popen[bytes]] = {}
+
+    def submit(self, batch: Batch) -> Future[NDArray]:
+        return self._threads.submit(self._ask, batch)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in list(self._workers.values()):
+            worker.kill()
+        self._threads.shutdown()
+        for worker in self._workers.values():
+            with suppress(BrokenPipeError), worker:
+                worker.kill()
+
+    def _ask(self, batch: Batch) -> NDArray:
+        messages: list[Any] = [batch]
+        if (thread := threading.get_ident()) not in self._workers:
+            self._workers[thread] = _start_worker()
+            messages.insert(0, self._tokenizer)
+
+        worker = self._workers[thread]
+        assert worker.stdin and worker.stdout
+        try:
+            for message in messages:
+                _send(message, worker.stdin)
+            reply = pickle.load(worker.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            raise RuntimeError(
+                f"a tokenizing process ended with status {worker.wait()}. If memory ran out, use fewer "
+                "workers. The same command continues from here."
+            ) from None
+
+        if isinstance(reply, InputError):
+            raise reply
+        return reply
+
+
+def _start_worker() -> subprocess.Popen[bytes]:
+    single = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"], "1")
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, **single, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
+    )
+
+
+def _send(message: Any, pipe: IO[bytes]) -> None:
+    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    pipe.flush()
+
+
+def _serve() -> None:
+    # Whatever a library prints must stay out of the replies.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), replies:
+        tokenizer = pickle.load(sys.stdin.buffer)
+        while True:
+            try:
+                _send(_encode(tokenizer, pickle.load(sys.stdin.buffer)), replies)
+            except InputError as error:
+                _send(error, replies)

@@ -1,0 +1,130 @@
+"""Where the tokens lie in a shard. Formats share the suffix `.bin`, so the content decides."""
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+from numpy.lib import format as npy
+
+from samestep.errors import InputError
+
+SUFFIXES = (".npy", ".bin")
+
+_HEAD_BYTES = 4096
+_LLMC_HEADER_BYTES = 1024
+_LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLMC_EVALUATION = 20240522
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: str
+    dtype: np.dtype
+    offset: int  # bytes before the first token
+    tokens: int
+
+
+def read_layout(path: Path) -> Layout:
+    """Recognise a shard from its first bytes, and refuse one that is not whole."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        layout = _numpy(path, head) or _megatron(path) or _llmc(path, head) or _bare(path, head, size)
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: cannot read this shard ({error.strerror}).") from None
+
+    if layout.dtype.kind not in "iu":
+        raise InputError(f"{path}: holds {layout.dtype} values, not token ids. Save the ids as integers.")
+
+    expected = layout.offset + layout.tokens * layout.dtype.itemsize
+    if size != expected:
+        raise InputError(
+            f"{path}: {'truncated' if size < expected else 'damaged'}. A {layout.format} shard of "
+            f"{layout.tokens:,} tokens takes {expected:,} bytes, and this has {size:,}. Copy or make it again."
+        )
+    if layout.tokens <= 0:
+        raise InputError(f"{path}: this shard is empty. Remove it, or make it again.")
+    return layout
+
+
+def _numpy(path: Path, head: bytes) -> Layout | None:
+    if not head.startswith(npy.MAGIC_PREFIX):
+        if head and path.suffix.lower() == ".npy":
+            raise InputError(f"{path}: has no NumPy header. Copy it again, or write it with numpy.save.")
+        return None
+
+    with path.open("rb") as file:
+        try:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else None
+            shape, _, dtype = (read_header or npy.read_array_header_2_0)(file)
+        except (ValueError, TypeError, SyntaxError, TokenError):
+            raise InputError(f"{path}: its NumPy header is truncated or damaged. Copy it again.") from None
+        offset = file.tell()
+
+    if len(shape) != 1:
+        raise InputError(f"{path}: has shape {shape}, but a shard is one run of ids. Save array.ravel().")
+    return Layout("NumPy", dtype, offset, shape[0])
+
+
+def _megatron(path: Path) -> Layout | None:
+    index = path.with_suffix(".idx")
+    if not index.exists():
+        return None
+
+    damaged = InputError(f"{index}: truncated, or not a Megatron index of version 1. Copy or make it again.")
+    with index.open("rb") as file:
+        header = file.read(_MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\xff")
+        magic, version, code, sequences, documents = _MEGATRON_HEADER.unpack(header)
+        if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
+            raise damaged
+        if index.stat().st_size < len(header) + 12 * sequences + 8 * documents:
+            raise damaged
+
+        dtype = np.dtype(_MEGATRON_TYPES[code])
+        if not sequences:
+            return Layout("Megatron", dtype, 0, 0)
+
+        # Sequences lie end to end, so the last one's offset and length give the total.
+        file.seek(len(header) + 4 * (sequences - 1))
+        (length,) = struct.unpack("<i", file.read(4))
+        file.seek(len(header) + 4 * sequences + 8 * (sequences - 1))
+        (start,) = struct.unpack("<q", file.read(8))
+    return Layout("Megatron", dtype, 0, start // dtype.itemsize + length)
+
+
+def _llmc(path: Path, head: bytes) -> Layout | None:
+    magic, version, tokens = struct.unpack_from("<iiI", head.ljust(12, b"\0"))
+    # Bare ids can spell a magic number by chance, but not the zeros that fill a header.
+    if any(head[16:_LLMC_HEADER_BYTES]):
+        return None
+
+    if magic == _LLMC_EVALUATION:
+        raise InputError(f"{path}: an llm.c evaluation file, not a token shard. Leave it out of the data.")
+    if (magic, version) in _LLMC_TYPES:
+        return Layout("llm.c", np.dtype(_LLMC_TYPES[magic, version]), _LLMC_HEADER_BYTES, tokens)
+    if any(magic == known for known, _ in _LLMC_TYPES):
+        raise InputError(f"{path}: an llm.c shard of unknown version {version}. Make it again.")
+    return None
+
+
+def _bare(path: Path, head: bytes, size: int) -> Layout:
+    """Anything reads as uint16, so what is plainly something else is refused."""
+    if len(head) >= 100 and b" " in head and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head):
+        raise InputError(
+            f"{path}: holds text, not token ids. If it is a Git LFS pointer, download the real file; "
+            "if it is a document, name it .txt."
+        )
+
+    # Read in halves, wide ids alternate with zeros, or with the few values that pass 16 bits.
+    low, high = np.frombuffer(head, "<u2", count=len(head) // 4 * 2).reshape(-1, 2).T
+    if len(np.unique(low)) > 16 and high.max() <= (3 if low.max() > 255 else 0):
+        raise InputError(
+            f"{path}: seems to hold ids wider than 16 bits, with no header to say so. Put its Megatron "
+            ".idx beside it, or write it with numpy.save."
+        )
+    return Layout("nanoGPT", np.dtype("<u2"), 0, (size + 1) // 2)

@@ -1,0 +1,94 @@
+"""The record that `samestep prepare` leaves beside its shards."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from samestep.errors import InputError
+
+FORMAT = "samestep-shards"
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+PROGRESS = "unfinished.json"
+TOKENIZER_FOLDER = "tokenizer"
+
+Split = Literal["train", "val"]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class InputEntry(Stored):
+    name: str
+    hash: str  # of a file's bytes, or of a Hub data set's identity
+    field: str | None
+
+
+class Job(Stored):
+    """All that decides the bytes of the shards."""
+
+    tokenizer_fingerprint: str
+    shard_tokens: int
+    val_tokens: int
+    val_fraction: float
+    inputs: tuple[InputEntry, ...]
+
+
+class Versioned(Stored):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    job: Job
+
+
+class ShardEntry(Stored):
+    file: str
+    split: Split
+    tokens: int
+    hash: str
+
+
+class Manifest(Versioned):
+    tokenizer: str
+    vocab_size: int
+    dtype: str
+    documents: int
+    tokens: int
+    shards: tuple[ShardEntry, ...]
+
+
+Record = TypeVar("Record", bound=Versioned)
+
+
+def read_stored(path: Path, kind: type[Record]) -> Record | None:
+    """The record in a file; None if there is no such file, or if it is another program's."""
+    damaged = InputError(f"{path}: damaged. Restore it, or prepare the data again in an empty folder.")
+    try:
+        content = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+
+    try:
+        found: Any = json.loads(content)
+    except ValueError:
+        if FORMAT.encode() in content or (path.parent / TOKENIZER_FOLDER).is_dir():
+            raise damaged from None
+        return None
+    if not isinstance(found, dict) or found.get("format") != FORMAT:
+        return None
+
+    version = found.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: has format version {version}, and this samestep reads up to {FORMAT_VERSION}. "
+            "Upgrade samestep."
+        )
+    try:
+        return kind.model_validate(found)
+    except ValidationError:
+        raise damaged from None

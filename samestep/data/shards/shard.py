@@ -1,0 +1,83 @@
+"""One shard, checked from end to end and then read through short-lived memory maps."""
+
+import mmap
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from samestep.data.fingerprints import file_fact, stamp_of
+from samestep.data.rows import Ids
+from samestep.data.shards.formats import Layout, read_layout
+from samestep.errors import InputError
+
+_SCAN_BYTES = 1 << 20
+# Storage is asked for this much around each row. The shuffle soon comes back for the rest of it.
+_BLOCK_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    layout: Layout
+    stamp: tuple[int, ...]
+    hash: str  # of the tokens alone, so the same under any header
+    highest: int  # the greatest id
+
+    def copy(self, requests: Iterable[tuple[int, Ids]]) -> None:
+        """Fill each array with the tokens from its start on.
+
+        Nothing stays open or mapped, so neither descriptors nor resident pages add up over a corpus.
+        """
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                # People touch files to keep them from a scratch disk's purge, so only the tokens count.
+                if stamp_of(self.path) != self.stamp and open_shard(self.path).hash != self.hash:
+                    raise self._changed()
+                for start, into in requests:
+                    self._copy(file.fileno(), start, into)
+        except OSError as error:
+            raise InputError(f"{self.path}: can no longer be read ({error.strerror}). Restore it.") from None
+
+    def _copy(self, descriptor: int, start: int, into: Ids) -> None:
+        dtype = self.layout.dtype
+        begin = self.layout.offset + start * dtype.itemsize
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(descriptor, begin - begin % _BLOCK_BYTES, _BLOCK_BYTES, os.POSIX_FADV_WILLNEED)
+
+        lead = begin % mmap.ALLOCATIONGRANULARITY
+        length = lead + len(into) * dtype.itemsize
+        with mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=begin - lead) as mapped:
+            into[:] = np.frombuffer(mapped, dtype, offset=lead)
+
+        # Seen as unsigned, a negative id is too great as well.
+        if int(into.view(np.uint64).max()) > self.highest:
+            raise self._changed()
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self.path}: changed while it was being read. Restore it, then run again.")
+
+
+def open_shard(path: Path) -> Shard:
+    """Check a shard. Its tokens are read through once, and again only after the file is touched."""
+    layout = read_layout(path)
+    stamp = stamp_of(path)
+    digest, lowest, highest = file_fact(path, f"ids as {layout.dtype.str}", lambda: _scan(path, layout))
+    if lowest < 0:
+        raise InputError(f"{path}: holds the id {lowest}, and no token's is negative. Make it again.")
+    return Shard(path, layout, stamp, digest, highest)
+
+
+def _scan(path: Path, layout: Layout) -> tuple[str, int, int]:
+    digest = xxhash.xxh3_128(layout.dtype.str.encode())
+    lowest = highest = 0
+    with path.open("rb") as file:
+        file.seek(layout.offset)
+        while chunk := file.read(_SCAN_BYTES):
+            digest.update(chunk)
+            ids = np.frombuffer(chunk, layout.dtype)
+            lowest, highest = min(lowest, int(ids.min())), max(highest, int(ids.max()))
+    return digest.hexdigest(), lowest, highest
