@@ -1,0 +1,172 @@
+"""Conversations in the form that Transformers' chat templates read, from the forms that files hold."""
+
+import ast
+import json
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+
+MESSAGE_FIELDS = ("role", "content")
+
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+}
+_ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
+_SHAREGPT_NAMES = {"role": "from", "content": "value"}
+
+
+class Malformed(Exception):
+    """A record is no conversation. The message says why; the caller knows where."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def replies(self) -> list[int]:
+        """The indices of the messages to train. OpenAI's format gives the others a weight of 0."""
+        return [
+            index
+            for index, message in enumerate(self.messages)
+            if message["role"] == "assistant" and message.get("weight") != 0
+        ]
+
+    def with_messages(self, messages: list[Message]) -> "Conversation":
+        return Conversation(messages, self.tools)
+
+    def through(self, index: int) -> "Conversation":
+        return self.with_messages(self.messages[: index + 1])
+
+
+def text_of(value: Any, name: str) -> str:
+    """A field's text. Null is empty, and a number is the text that JSON spells it with."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    raise Malformed(f"{name} should be text, not {reprlib.repr(value)}")
+
+
+def list_of(value: Any, name: str) -> list[Any]:
+    """A field's list, which a table holds as a string."""
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return []
+    found = parsed(value)
+    if not isinstance(found, list):
+        raise Malformed(f"{name} should be a list, not {reprlib.repr(value)}")
+    return found
+
+
+def fields_of(value: Any, name: str) -> dict[str, Any]:
+    """A nested object, without the nulls that Parquet gives it for the fields of its neighbours."""
+    if not isinstance(value, dict):
+        raise Malformed(f"{name} should be an object, not {reprlib.repr(value)}")
+    return {str(key).strip().lower(): inner for key, inner in value.items() if inner is not None}
+
+
+def parsed(value: Any) -> Any:
+    """The list or object that a string spells, as JSON or as pandas writes it; any other value as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, lambda text: json.loads(json.dumps(ast.literal_eval(text.strip())))):
+            try:
+                return parse(value)
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def messages_of(value: Any, name: str, names: Mapping[str, str]) -> list[Message]:
+    """A list of OpenAI or ShareGPT messages. `names` has the file's own names for `role` and `content`."""
+    messages: list[Message] = []
+    for index, item in enumerate(list_of(value, name)):
+        message = _message(item, f"{name}[{index}]", names)
+
+        # ShareGPT gives the words before a call a message of their own, but the model says both in one turn.
+        if "tool_calls" in message and not message["content"] and _goes_on(messages):
+            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+        else:
+            messages.append(message)
+    return messages
+
+
+def tools_of(value: Any, name: str) -> list[dict[str, Any]]:
+    return [_as_function(tool, f"{name}[{index}]") for index, tool in enumerate(list_of(value, name))]
+
+
+def _goes_on(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "assistant"
+
+
+def _message(item: Any, name: str, names: Mapping[str, str]) -> Message:
+    rest = fields_of(parsed(item), name)
+    speaker, content = (
+        rest.pop(names.get(key, key), rest.pop(_SHAREGPT_NAMES[key], None)) for key in MESSAGE_FIELDS
+    )
+
+    if speaker is None:
+        raise Malformed(f"{name} has no role or from; it has {', '.join(rest) or 'no other fields'}")
+    speaker = str(speaker).strip().lower()
+    if speaker not in _ROLE_OF:
+        raise Malformed(f"{name} has the role {speaker!r}; the roles are {', '.join(_ROLES)}")
+    role = _ROLE_OF[speaker]
+
+    calls = list_of(rest.pop("tool_calls", None), f"{name}.tool_calls")
+    single = rest.pop("function_call", None)
+    if speaker == "function_call":
+        single, content = content, None
+    if single:
+        single = parsed(single)
+        calls = [*calls, *(single if isinstance(single, list) else [single])]
+    if calls and role != "assistant":
+        raise Malformed(f"{name} calls a tool, but its role is {speaker!r}")
+    if calls:
+        rest["tool_calls"] = [_call(call, f"a tool call in {name}") for call in calls]
+
+    return {"role": role, "content": _content(content, role, f"the content of {name}"), **rest}
+
+
+def _content(value: Any, role: str, name: str) -> str:
+    if isinstance(value, list) and all(_is_text_part(part) for part in value) and (value or role != "tool"):
+        return "".join(part["text"] for part in value)
+    if role == "tool" and isinstance(value, list | dict):
+        return as_json(value)
+    return text_of(value, name)
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and str(part.get("type")).endswith("text") and isinstance(part.get("text"), str)
+
+
+def _call(value: Any, name: str) -> dict[str, Any]:
+    call = _as_function(value, name)
+
+    # OpenAI writes the arguments as a string of JSON. Templates expect an object, and would quote the string.
+    arguments = parsed(call["function"].get("arguments") or {})
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _as_function(value: Any, name: str) -> dict[str, Any]:
+    """A tool or a call, in OpenAI's wrapper whether or not the file has it."""
+    found = fields_of(parsed(value), name)
+    if "function" not in found:
+        wrapper = {key: found.pop(key) for key in ("id", "type") if key in found}
+        found = {"type": "function", **wrapper, "function": found}
+
+    function = fields_of(found["function"], name)
+    if not isinstance(function.get("name"), str):
+        raise Malformed(f"{name} names no function: {reprlib.repr(value)}")
+    return {**found, "function": function}

@@ -1,0 +1,82 @@
+"""Where the replies lie in a rendered conversation.
+
+Searching for a reply's words would fail when it repeats the question, and comparing the renderings of ever
+longer openings would fail when a template rewrites earlier turns. So the conversation is rendered again with
+a mark in place of the reply: what differs is the reply.
+"""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from samestep.data.chat.conversation import Conversation
+from samestep.data.chat.template import MARK, MARKED_REPLY, Refused, Template
+
+
+class Reply(NamedTuple):
+    """The characters that the model would generate for one message, end-of-turn token included."""
+
+    message: int
+    start: int
+    end: int
+
+
+def find_replies(template: Template, conversation: Conversation, text: str) -> Iterator[Reply]:
+    """The trained replies in `text`, the conversation's rendering, in order. Raises `Refused`."""
+    for message, start, end in _quoted(template, conversation, text) or _differing(template, conversation, text):
+        if text.endswith(template.lead_in, 0, start):
+            start -= len(template.lead_in)
+        if text.startswith(template.ending, end):
+            end += len(template.ending)
+
+        # What follows a call can depend on it, so the difference may run past the turn.
+        if "tool_calls" in conversation.messages[message]:
+            stops = [at + len(token) for token in template.stop_tokens if (at := text.find(token, start)) >= 0]
+            end = min(stops, default=end)
+        yield Reply(message, start, end)
+
+
+def _quoted(template: Template, conversation: Conversation, text: str) -> list[Reply] | None:
+    """All the replies from one rendering, provided the template copies each, whole or trimmed."""
+    replies = conversation.replies
+    if any("tool_calls" in conversation.messages[index] for index in replies):
+        return None
+    first, *between = template.render(_marked(conversation, replies)).split(MARK)
+    if len(between) != len(replies) or not text.startswith(first):
+        return None
+
+    found, start = [], len(first)
+    for index, following in zip(replies, between, strict=True):
+        content = conversation.messages[index]["content"]
+        words = content if text.startswith(content + following, start) else content.strip()
+        if not text.startswith(words + following, start):
+            return None
+        found.append(Reply(index, start, start + len(words)))
+        start += len(words) + len(following)
+    return found if start == len(text) else None
+
+
+def _differing(template: Template, conversation: Conversation, text: str) -> Iterator[Reply]:
+    """The replies one rendering at a time, whatever the template makes of them."""
+    for index in conversation.replies:
+        marked = _marked(conversation, [index])
+        try:
+            before, found, after = template.render(marked).partition(MARK)
+        except Refused:  # some refuse a tool's result that no call asked for
+            before, found, after = template.render(marked.through(index)).partition(MARK)
+        if not found:
+            continue
+
+        header = before.removesuffix(template.lead_in)
+        if not text.startswith(header):
+            raise Refused("it changes the text before a reply according to the reply")
+        shared = os.path.commonprefix([text[len(header) :][::-1], after[::-1]])
+        yield Reply(index, len(header), len(text) - len(shared))
+
+
+def _marked(conversation: Conversation, indices: list[int]) -> Conversation:
+    messages = list(conversation.messages)
+    for index in indices:
+        name = messages[index].get("name")  # part of the header, where a template shows it
+        messages[index] = MARKED_REPLY if name is None else {**MARKED_REPLY, "name": name}
+    return conversation.with_messages(messages)

@@ -1,0 +1,198 @@
+"""The shapes of instruction records. A shape is one function and one entry in `SHAPES`."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from samestep.data.chat.conversation import (
+    MESSAGE_FIELDS,
+    Conversation,
+    Malformed,
+    Message,
+    fields_of,
+    list_of,
+    messages_of,
+    parsed,
+    text_of,
+    tools_of,
+)
+
+_END_OF_TEXT = re.compile(r"(?:<\|(?:endoftext|end_of_text|im_end|eot_id)\|>|<eos>|</s>)\s*\Z")
+_SPEAKER_ON_ITS_LINE = re.compile(r"^[ \t]*(Human|Assistant):", re.MULTILINE)
+_SPEAKER_ANYWHERE = re.compile(r"(Human|Assistant):")
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A record's fields under their standard names."""
+
+    values: Mapping[str, Any]
+    names: Mapping[str, str]  # the file's own name for a standard one
+    all_text: bool = False  # as in CSV, where a string may stand for a list
+
+    def text(self, name: str) -> str:
+        return text_of(self.values.get(name), self.names.get(name, name))
+
+    def items(self, name: str) -> list[Any]:
+        return list_of(self.values.get(name), self.names.get(name, name))
+
+    def messages(self, name: str) -> list[Message]:
+        return messages_of(self.values.get(name), self.names.get(name, name), self.names)
+
+    def holds_messages(self, name: str) -> bool:
+        value = self.values.get(name)
+        if self.all_text and isinstance(found := parsed(value), list) and found:
+            return all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in found)
+        return isinstance(value, list)
+
+
+Dialogues = list[list[Message]]
+
+
+def _openai(record: Fields) -> Dialogues:
+    return [record.messages("messages")]
+
+
+def _sharegpt(record: Fields) -> Dialogues:
+    return [record.messages("conversations")]
+
+
+def _self_instruct(record: Fields) -> Dialogues:
+    instances = [fields_of(item, "an instance") for item in record.items("instances")]
+    return [
+        _exchange(_joined(record.text("instruction"), instance.text("input")), instance.text("output"))
+        for instance in (Fields(_renamed(item, record.names), record.names) for item in instances)
+    ] or [[]]
+
+
+def _alpaca(record: Fields) -> Dialogues:
+    turns = [] if record.text("input").strip() else _belle_turns(record.text("instruction"))
+    if turns:
+        return [[*turns, {"role": "assistant", "content": record.text("output")}]]
+    return [_instructed(record, "output")]
+
+
+def _instruct_to_code(record: Fields) -> Dialogues:
+    return [_instructed(record, "answer")]
+
+
+def _dolly(record: Fields) -> Dialogues:
+    return [_instructed(record, "response")]
+
+
+def _prompt_completion(record: Fields) -> Dialogues:
+    return [_prompted(record, "completion")]
+
+
+def _prompt_response(record: Fields) -> Dialogues:
+    return [_prompted(record, "response")]
+
+
+# The fields that mark each shape. The first match decides.
+SHAPES: dict[tuple[str, ...], Callable[[Fields], Dialogues]] = {
+    ("messages",): _openai,
+    ("conversations",): _sharegpt,
+    ("instruction", "instances"): _self_instruct,
+    ("instruction", "output"): _alpaca,
+    ("instruction", "answer"): _instruct_to_code,
+    ("instruction", "response"): _dolly,
+    ("prompt", "completion"): _prompt_completion,
+    ("prompt", "response"): _prompt_response,
+}
+_OPTIONAL_FIELDS = ("input", "context", "history", "system", "tools", "functions")
+STANDARD_FIELDS = (*dict.fromkeys(name for marks in SHAPES for name in marks), *_OPTIONAL_FIELDS, *MESSAGE_FIELDS)
+
+
+def conversations_in(
+    values: Mapping[str, Any], names: Mapping[str, str], *, all_text: bool = False
+) -> list[Conversation]:
+    """The conversations of one record, whatever its shape. Raises `Malformed`."""
+    record = Fields(_renamed(values, names), names, all_text)
+    dialogues = SHAPES[_shape_of(record)](record)
+
+    tools = [tool for name in ("tools", "functions") for tool in tools_of(record.values.get(name), name)]
+    if (system := record.text("system")).strip():
+        opening = {"role": "system", "content": system}
+        dialogues = [messages if opening in messages[:1] else [opening, *messages] for messages in dialogues]
+    return [Conversation(messages, tools) for messages in dialogues]
+
+
+def _renamed(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    kept = {name: value for name, value in values.items() if name not in names.values()}
+    return kept | {standard: values[own] for standard, own in names.items() if own in values}
+
+
+def _shape_of(record: Fields) -> tuple[str, ...]:
+    present = [marks for marks in SHAPES if all(name in record.values for name in marks)]
+    if not present:
+        raise Malformed(
+            f"its fields ({', '.join(record.values) or 'none'}) fit no known shape "
+            f"({'; '.join(' + '.join(marks) for marks in SHAPES)}). If they have other names, map them "
+            "in the source, as in {path: FILE, fields: {instruction: question, output: reply}}"
+        )
+
+    # Names that the recipe maps come first. A table that mixes shapes leaves the others' columns blank.
+    def evidence(marks: tuple[str, ...]) -> tuple[bool, bool]:
+        filled = all(record.values[name] not in (None, "", []) for name in marks)
+        return any(name in record.names for name in marks), filled
+
+    return max(present, key=evidence)
+
+
+def _exchange(prompt: str, reply: str) -> list[Message]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+
+
+def _joined(*paragraphs: str) -> str:
+    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph.strip())
+
+
+def _instructed(record: Fields, reply: str) -> list[Message]:
+    prompt = _joined(record.text("instruction"), record.text("input"), record.text("context"))
+    return _history(record) + _exchange(prompt, record.text(reply))
+
+
+def _history(record: Fields) -> list[Message]:
+    """Earlier turns, which LLaMA-Factory's files keep as pairs of a prompt and a reply."""
+    pairs = record.items("history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        return record.messages("history")
+    return [message for pair in pairs for message in _exchange(*(text_of(text, "history") for text in pair))]
+
+
+def _prompted(record: Fields, reply: str) -> list[Message]:
+    if record.holds_messages("prompt"):
+        prompt = record.messages("prompt")
+    else:
+        text = _joined(record.text("prompt"), record.text("input"), record.text("context"))
+        prompt = [{"role": "user", "content": text}]
+
+    if record.holds_messages(reply):
+        return _history(record) + prompt + record.messages(reply)
+    return [*_history(record), *prompt, {"role": "assistant", "content": _unmarked(record.text(reply))}]
+
+
+def _unmarked(completion: str) -> str:
+    """A completion without the end-of-text marker that it was written with."""
+    marker = _END_OF_TEXT.search(completion)
+    if marker is None or (marker[0].startswith("</s>") and "<s>" in completion):  # that one closes HTML's <s>
+        return completion
+    return completion[: marker.start()]
+
+
+def _belle_turns(instruction: str) -> list[Message]:
+    """The turns of "Human: ... Assistant: ... Human: ... Assistant:", or none if it is no such transcript."""
+    if not instruction.lstrip().startswith("Human:") or not instruction.rstrip().endswith("Assistant:"):
+        return []
+
+    # A label within a line is more likely part of the text, unless the turns cannot alternate without it.
+    for pattern in (_SPEAKER_ON_ITS_LINE, _SPEAKER_ANYWHERE):
+        _, *parts = pattern.split(instruction)
+        speakers, texts = parts[::2], parts[1::2]
+        if speakers == ["Human", "Assistant"] * (len(speakers) // 2) and not texts[-1].strip():
+            break
+    return [
+        {"role": "user" if speaker == "Human" else "assistant", "content": text.strip()}
+        for speaker, text in zip(speakers[:-1], texts[:-1], strict=True)
+    ]

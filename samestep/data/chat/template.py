@@ -1,0 +1,101 @@
+"""A tokenizer's chat template, and what it does with a reply, learnt by rendering small probes."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from samestep.data.chat.conversation import Conversation, Message
+from samestep.errors import first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Private-use characters: no template writes them, and no filter changes them.
+MARK = "\ue000\uf8ff\ue001"
+MARKED_REPLY = {"role": "assistant", "content": MARK}
+
+_QUESTION = {"role": "user", "content": "Question"}
+_ANSWER = {"role": "assistant", "content": "Answer"}
+
+
+class Refused(Exception):
+    """The template cannot render a conversation."""
+
+
+class Template:
+    """The template is never edited, so it needs no generation markers."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        """Raises `Refused` if the template cannot render one question and its reply."""
+        self._tokenizer = tokenizer
+        self._tokens = [token for token in tokenizer.get_added_vocab() if token.strip()]
+
+        self.sample = self.render(Conversation([_QUESTION, MARKED_REPLY]))
+        before, found, after = self.sample.partition(MARK)
+        if not found:
+            raise Refused("it leaves the reply out")
+
+        # What the model has to write between the generation prompt and its words, such as Llama 2's space.
+        prompt = self.render(Conversation([_QUESTION]), generation_prompt=True)
+        self.lead_in = before.removeprefix(prompt) if before.startswith(prompt) else ""
+        if self.lead_in.strip() and prompt == self.render(Conversation([_QUESTION])):
+            self.lead_in = ""  # there is no generation prompt, so this is the turn's header
+
+        # What follows the words, through the end-of-turn token.
+        self.end_of_turn = next(iter(self._tokens_in(after)), None)
+        if self.end_of_turn:
+            self.ending = after[: after.index(self.end_of_turn) + len(self.end_of_turn)]
+        else:
+            self.ending = after.rstrip() or after
+
+    def render(self, conversation: Conversation, *, generation_prompt: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                conversation.messages,
+                tools=conversation.tools or None,
+                add_generation_prompt=generation_prompt,
+                tokenize=False,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise Refused(first_line(error)) from None
+
+    @cached_property
+    def stop_tokens(self) -> list[str]:
+        """The tokens that end a reply. Some templates end a tool call with one of its own."""
+        after_call = self._tokens_in(self._probe([_QUESTION, _calling(MARK)], [_tool("f")]).partition(MARK)[2])
+        own = [] if self.end_of_turn in after_call else after_call[-1:]
+        return [self.end_of_turn, *own] if self.end_of_turn else []
+
+    @cached_property
+    def knows_system(self) -> bool:
+        return MARK in self._probe([{"role": "system", "content": MARK}, _QUESTION, _ANSWER], [])
+
+    @cached_property
+    def knows_tools(self) -> bool:
+        return MARK in self._probe([_QUESTION, _ANSWER], [_tool(MARK)])
+
+    @cached_property
+    def knows_results(self) -> bool:
+        result = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": MARK}
+        return MARK in self._probe([_QUESTION, _calling("x"), result, _ANSWER], [_tool("f")])
+
+    def _probe(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
+        try:
+            return self.render(Conversation(messages, tools))
+        except Refused:
+            return ""
+
+    def _tokens_in(self, text: str) -> list[str]:
+        found = [token for token in self._tokens if token in text]
+        return sorted(found, key=lambda token: (text.index(token), -len(token)))
+
+
+def _tool(name: str) -> dict[str, Any]:
+    properties = {"value": {"type": "string", "description": "A value."}}
+    parameters = {"type": "object", "properties": properties, "required": ["value"]}
+    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
+
+
+def _calling(value: str) -> Message:
+    # Mistral's template insists on an id of nine characters.
+    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"value": value}}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
