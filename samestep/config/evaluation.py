@@ -42,6 +42,10 @@ class Sampling(Section):
     """Always take the likeliest token."""
 
 
+# The defaults of `samestep generate` and `samestep chat`, where a long reply holds up no training.
+STREAMED = Sampling(max_new_tokens=256)
+
+
 class Prompt(Section):
     """One entry of `samples.prompts`. A bare string stands for its `text`."""
 

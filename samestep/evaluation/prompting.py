@@ -70,6 +70,10 @@ class Prompter:
         yield from pieces
 
     def _encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError("the prompt holds bytes that are not text. Give it as UTF-8.") from None
         self._tokenizer.encode(text)  # refuses a character that the stock tokenizer would drop in silence
         return self._stock.encode(text, add_special_tokens=False)
 

@@ -1,0 +1,47 @@
+"""Hold a conversation with a tuned model.
+
+Each line of input, typed or piped, is a message. /clear forgets the history; /exit or Ctrl-D ends.
+"""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from samestep.cli._inference import add_model, add_sampling, model_options, sampling_options, show
+from samestep.console import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add_sampling(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from samestep.evaluation.generate import chat
+
+    conversation = chat(args.model, **model_options(args), **sampling_options(args))
+    interactive = sys.stdin.isatty()
+
+    for line in _typed() if interactive else sys.stdin:
+        match line.strip():
+            case "/exit":
+                return
+            case "/clear":
+                conversation.clear()
+            case message if message:
+                with contextlib.suppress(KeyboardInterrupt) if interactive else contextlib.nullcontext():
+                    conversation.reply(message, on_text=show)
+                print(flush=True)
+
+
+def _typed() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  # gives `input` line editing and a history
+
+    say("Ctrl-C cuts a reply short, /clear forgets the history, and /exit or Ctrl-D ends.")
+    with contextlib.suppress(EOFError):
+        while True:
+            print()
+            yield input("> ")
+    print()

@@ -1,0 +1,76 @@
+"""Score a model on HellaSwag, or take its loss on any text."""
+
+import argparse
+import json
+import math
+from collections.abc import Iterator, Mapping
+
+from samestep.cli._inference import add_model, model_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument(
+        "--task", default="hellaswag", choices=["hellaswag", "loss"], help="default: hellaswag"
+    )
+    parser.add_argument(
+        "--data", metavar="FILE", help="a file, folder or glob; HellaSwag's default is the Hub"
+    )
+    parser.add_argument("--limit", type=int, metavar="N", help="use only the first N items or documents")
+    parser.add_argument(
+        "--batch-tokens", type=int, metavar="N", help="tokens run at once; lower it to save memory"
+    )
+    parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
+
+    parser.add_argument_group("hellaswag").add_argument(
+        "--convention",
+        default="both",
+        choices=["both", "nanogpt", "harness"],
+        help="score as build-nanogpt does, as lm-evaluation-harness does, or both ways (the default)",
+    )
+    loss = parser.add_argument_group("loss")
+    loss.add_argument("--field", metavar="NAME", help="the field of each record that holds the text")
+    loss.add_argument(
+        "--seq-len",
+        type=int,
+        metavar="N",
+        help="tokens in a row (default: a run's own, else the model's context up to 1024)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from samestep.evaluation.evaluate import evaluate
+
+    scores = evaluate(
+        args.model,
+        args.task,
+        data=args.data,
+        limit=args.limit,
+        convention=args.convention,
+        field=args.field,
+        seq_len=args.seq_len,
+        batch_tokens=args.batch_tokens,
+        **model_options(args),
+    ).as_dict()
+
+    if args.json:  # which has no NaN
+        print(json.dumps({name: value if math.isfinite(value) else None for name, value in scores.items()}))
+    else:
+        print(*(_hellaswag_lines(scores) if args.task == "hellaswag" else _loss_lines(scores)), sep="\n")
+
+
+def _hellaswag_lines(scores: Mapping[str, float]) -> Iterator[str]:
+    items = scores["items"]
+    yield f"HellaSwag, {items:,} items, with standard errors"
+    for prefix, convention in [("", "build-nanogpt"), ("harness_", "lm-evaluation-harness")]:
+        for name in (f"{prefix}acc", f"{prefix}acc_norm"):
+            if name in scores:
+                share, error = scores[name], scores[f"{name}_stderr"]
+                right = round(share * items)
+                yield f"  {convention:<22} {name:<17} {share:.4f} ± {error:.4f}  ({right:,} right)"
+
+
+def _loss_lines(scores: Mapping[str, float]) -> Iterator[str]:
+    yield ", ".join(f"{name} {scores[name]:,}" for name in ("documents", "bytes", "tokens", "seq_len"))
+    for name in ("loss", "perplexity", "bits_per_byte"):
+        yield f"  {name:<14} {scores[name]:.4f}"

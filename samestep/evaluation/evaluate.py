@@ -1,0 +1,89 @@
+"""Scoring a finished model."""
+
+import os
+from itertools import islice
+from pathlib import Path
+from typing import Literal, get_args
+
+from samestep.config.evaluation import Convention
+from samestep.data.reading import find_files, read_documents
+from samestep.errors import InputError
+from samestep.evaluation.hellaswag import HellaSwag, HellaSwagScores, read_items
+from samestep.evaluation.loading import Loaded, ModelName, Precision, load
+from samestep.evaluation.text_loss import TextLoss, text_loss
+from samestep.runs.folder import RunFolder
+
+Task = Literal["hellaswag", "loss"]
+
+DEFAULT_SEQ_LEN = 1024
+CPU_BATCH_TOKENS = 1024  # larger batches only add padding there
+ACCELERATOR_BATCH_TOKENS = 8192
+
+
+def evaluate(
+    model: ModelName,
+    task: Task = "hellaswag",
+    *,
+    data: str | os.PathLike[str] | None = None,
+    limit: int | None = None,
+    convention: Convention = "both",
+    field: str | None = None,
+    seq_len: int | None = None,
+    batch_tokens: int | None = None,
+    tokenizer: str | None = None,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> HellaSwagScores | TextLoss:
+    """Score a Hub model, a model folder or a run: `HellaSwagScores`, or a `TextLoss` for the task `loss`.
+
+    `data` is a file, folder or glob, of which the first `limit` items or documents are used. HellaSwag's
+    default is the Hub's validation set, scored by `convention`. The loss is of each record's `field`, in rows
+    of `seq_len`: by default a run's own, else the model's context up to 1,024. `batch_tokens` changes only
+    speed and memory. `precision="auto"` is bf16 on a GPU that has it, and fp32 elsewhere.
+    """
+    for name, word, known in [
+        ("task", task, get_args(Task)),
+        ("convention", convention, get_args(Convention)),
+    ]:
+        if word not in known:
+            raise InputError(f"{name}: {word!r} is none of {', '.join(known)}.")
+    for name, count in [("limit", limit), ("seq_len", seq_len), ("batch_tokens", batch_tokens)]:
+        if count is not None and count < 1:
+            raise InputError(f"{name}: should be at least 1, not {count}.")
+    path = None if data is None else os.fspath(data)
+
+    if task == "hellaswag":
+        if field or seq_len:
+            raise InputError("field and seq_len belong to the task loss. Leave them out for HellaSwag.")
+        items = read_items(path, limit)
+        loaded = load(model, tokenizer=tokenizer, device=device, precision=precision)
+        hellaswag = HellaSwag(items, loaded.tokenizer, convention)
+        return hellaswag.scores(loaded.scorer, batch_tokens or default_batch_tokens(loaded))
+
+    if convention != "both":
+        raise InputError("convention belongs to the task hellaswag. Leave it out for the loss.")
+    if path is None:
+        raise InputError("data: the task loss needs a text to score. Name a file, folder or glob by --data.")
+    files = find_files(path)
+    loaded = load(model, tokenizer=tokenizer, device=device, precision=precision)
+    return text_loss(
+        loaded.scorer,
+        loaded.tokenizer,
+        islice((document for file in files for document in read_documents(file, field)), limit),
+        seq_len=_seq_len(seq_len, RunFolder(Path(model).expanduser()), loaded.scorer.context),
+        batch_tokens=batch_tokens or default_batch_tokens(loaded),
+    )
+
+
+def default_batch_tokens(loaded: Loaded) -> int:
+    return CPU_BATCH_TOKENS if loaded.model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+
+
+def _seq_len(asked: int | None, run: RunFolder, context: int | None) -> int:
+    if asked and context and asked > context:
+        raise InputError(f"seq_len: {asked} is more than the model's context. Choose {context} or less.")
+    if asked:
+        return asked
+    if run.record_file.is_file():
+        return run.recipe().data.seq_len
+    return min(context or DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN)

@@ -1,0 +1,92 @@
+"""A finished model and its tokenizer, whole, on one device."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from samestep.data.tokenizers import Tokenizer, load_tokenizer
+from samestep.errors import InputError, first_line
+from samestep.model.local import LocalScorer
+from samestep.runs.export import stock_model
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+ModelName = str | os.PathLike[str]
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: PreTrainedModel
+    tokenizer: Tokenizer
+    scorer: LocalScorer
+
+
+def load(name: ModelName, *, tokenizer: str | None, device: str, precision: Precision) -> Loaded:
+    """Load a Hub id, a model folder or a run's newest weights."""
+    place = _device(device)
+    dtype = _dtype(precision, place)
+    name = os.fspath(name)
+
+    with stock_model(name) as stock:
+        model = _weights(name, str(stock), dtype)
+        found = load_tokenizer(tokenizer or str(stock))
+
+    if found.vocab_size > (rows := model.get_input_embeddings().num_embeddings):
+        raise InputError(
+            f"{name}: the model knows {rows:,} tokens, but tokenizer {found.name} has {found.vocab_size:,}. "
+            "Name the one it was trained with, by --tokenizer."
+        )
+    model.to(place).eval()
+    return Loaded(model, found, LocalScorer(model, dtype))
+
+
+def _weights(name: str, stock: str, dtype: torch.dtype) -> PreTrainedModel:
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            stock,
+            dtype=dtype,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(
+            f"{name}: cannot be loaded as a causal language model: {first_line(error)}"
+        ) from None
+
+    # Transformers fills in whatever is absent at random, and carries on.
+    if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise InputError(
+            f"{name}: {len(absent)} of the model's tensors are missing or of another shape, such as "
+            f"{absent[0]}. `samestep import` converts weights saved under other names."
+        )
+    return model
+
+
+def _device(name: str) -> torch.device:
+    best = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return best or torch.device("cpu")
+
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"device: {name!r} is none of auto, cpu, cuda, cuda:N and mps.") from None
+    present = best and device.type == best.type and (device.index or 0) < torch.accelerator.device_count()
+    if device.type != "cpu" and not present:
+        raise InputError(f"device: this machine has no {name}. Choose auto or cpu.")
+    return device
+
+
+def _dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision not in get_args(Precision):
+        raise InputError(f"precision: {precision!r} is none of {', '.join(get_args(Precision))}.")
+    if precision == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "bf16" if native else "fp32"
+    return _DTYPES[precision]
