@@ -1,0 +1,41 @@
+# Each target sets up the virtual environment itself, with the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+# DeepSpeed looks for ninja on the PATH.
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: setup train test bench
+.NOTPARALLEL:
+
+setup: $(VENV)/.installed
+
+train: $(VENV)/.installed
+	"$(BIN)/samestep" train quickstart
+
+test: $(VENV)/.installed-test
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/pytest" -n 2 --dist loadgroup
+
+# NANOGPT=path, a clone of nanoGPT, adds the comparisons with it.
+bench: $(VENV)/.installed-bench
+	"$(BIN)/python" -m benchmarks $(if $(NANOGPT),--nanogpt "$(NANOGPT)")
+
+$(BIN)/pip:
+	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("samestep needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'
+	"$(PYTHON)" -m venv "$(VENV)"
+
+# torch goes in first: DeepSpeed's build looks for it, and any other package would pull in the newest one.
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) $(shell grep '^torch==' constraints.txt)
+	$(INSTALL) --editable .
+	@touch "$@"
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(INSTALL) --editable ".[$*]"
+	@touch "$@"
