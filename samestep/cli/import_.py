@@ -13,14 +13,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--heads", type=int, metavar="N", help="attention heads of a bare GPT state dict")
     parser.add_argument(
-        "--gelu", choices=["exact", "tanh"], help="a GPT's activation: exact in nanoGPT, tanh in build-nanogpt"
+        "--gelu",
+        choices=["exact", "tanh"],
+        help="a GPT's activation: exact in nanoGPT, tanh in build-nanogpt",
     )
-    parser.add_argument("--config", help="for a Llama state dict: its config.json, a folder with one, or a Hub id")
+    parser.add_argument(
+        "--config", help="for a Llama state dict: its config.json, a folder with one, or a Hub id"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     from samestep.publishing.importing import import_checkpoint
 
     import_checkpoint(
-        args.checkpoint, args.out, tokenizer=args.tokenizer, heads=args.heads, gelu=args.gelu, config=args.config
+        args.checkpoint,
+        args.out,
+        tokenizer=args.tokenizer,
+        heads=args.heads,
+        gelu=args.gelu,
+        config=args.config,
     )

@@ -26,8 +26,14 @@ def require_match(tensors: Tensors, expected: Shapes, path: Path, model: str) ->
     missing = [name for name in expected if name not in tensors]
     surplus = [name for name in tensors if name not in expected]
     if missing or surplus:
-        faults = [f"{kind} {_some(names)}" for kind, names in [("lacks", missing), ("has surplus", surplus)] if names]
-        raise InputError(f"{path}: {', and '.join(faults)}, so it is not {model}. Check the file and its config.")
+        faults = [
+            f"{kind} {_some(names)}"
+            for kind, names in [("lacks", missing), ("has surplus", surplus)]
+            if names
+        ]
+        raise InputError(
+            f"{path}: {', and '.join(faults)}, so it is not {model}. Check the file and its config."
+        )
 
     for name, shape in expected.items():
         if (found := tuple(tensors[name].shape)) != shape:

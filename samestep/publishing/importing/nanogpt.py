@@ -34,7 +34,9 @@ def as_gpt2(saved: Saved, heads: int | None, gelu: Gelu | None) -> tuple[GPT2Con
     absent = set() if biased else {name for name in shapes if name.endswith(".bias")}
 
     expected = {name: s[::-1] if name in turned else s for name, s in shapes.items() if name not in absent}
-    require_match(tensors, expected, saved.path, f"a GPT of {config.n_layer} layers and width {config.n_embd}")
+    require_match(
+        tensors, expected, saved.path, f"a GPT of {config.n_layer} layers and width {config.n_embd}"
+    )
 
     tensors |= {name: tensors[name].T.contiguous() for name in turned}
     tensors |= {name: torch.zeros(shapes[name], dtype=tensors[_EMBEDDING].dtype) for name in absent}
