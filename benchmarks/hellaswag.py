@@ -1,6 +1,6 @@
 """HellaSwag's scoring time in samestep and in lm-eval: one convention, the same items and model, fp32.
 
-Needs `pip install lm-eval`. Neither time includes loading the model or reading the file; both include
+Needs `pip install "lm-eval[hf]"`. Neither time includes loading the model or reading the file; both include
 tokenizing.
 
     python benchmarks/hellaswag.py hellaswag_val.jsonl --limit 200
@@ -22,6 +22,8 @@ from samestep.evaluation.evaluate import default_batch_tokens
 from samestep.evaluation.hellaswag import HellaSwag, read_items
 from samestep.evaluation.hellaswag.items import Item
 from samestep.evaluation.loading import Loaded, load
+
+MODEL = "openai-community/gpt2"
 
 Timing = tuple[float, int, int]  # seconds, and the items right by acc and by acc_norm
 
@@ -76,12 +78,38 @@ def write_task(folder: Path, own_task: Path, items: Sequence[Item]) -> None:
     (folder / "hellaswag_file.yaml").write_text(json.dumps(task), encoding="utf-8")
 
 
+def measure(
+    data: str | None = None,
+    *,
+    model: str = MODEL,
+    limit: int | None = None,
+    device: str = "cpu",
+    batch_size: int = 16,
+    repeats: int = 1,
+) -> dict[str, Any]:
+    """Each program's median seconds and its counts, and samestep's share of lm-eval's time."""
+    items = read_items(data, limit)
+    loaded = load(model, tokenizer=None, device=device, precision="fp32")
+
+    timings: dict[str, list[Timing]] = {"samestep": [], "lm_eval": []}
+    for _ in range(repeats):
+        timings["samestep"].append(time_samestep(loaded, items))
+        timings["lm_eval"].append(time_lm_eval(model, items, device, batch_size))
+
+    report: dict[str, Any] = {"model": model, "items": len(items), "device": device}
+    report["threads"] = torch.get_num_threads()
+    for name, runs in timings.items():
+        seconds, acc, acc_norm = zip(*runs, strict=True)
+        report[name] = {"seconds": statistics.median(seconds), "acc": acc[0], "acc_norm": acc_norm[0]}
+    return report | {"time_ratio": report["samestep"]["seconds"] / report["lm_eval"]["seconds"]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", nargs="?", help="a file of items; the Hub's validation set if left out")
-    parser.add_argument("--model", default="openai-community/gpt2", help="a Hub id or a model folder")
+    parser.add_argument("--model", default=MODEL, help="a Hub id or a model folder")
     parser.add_argument("--limit", type=int, help="use only the first items")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--batch-size", type=int, default=16, help="lm-eval's")
@@ -89,20 +117,7 @@ def main() -> None:
     args = parser.parse_args()
 
     quiet_libraries()
-    items = read_items(args.data, args.limit)
-    loaded = load(args.model, tokenizer=None, device=args.device, precision="fp32")
-
-    timings: dict[str, list[Timing]] = {"samestep": [], "lm-eval": []}
-    for _ in range(args.repeats):
-        timings["samestep"].append(time_samestep(loaded, items))
-        timings["lm-eval"].append(time_lm_eval(args.model, items, args.device, args.batch_size))
-
-    print(f"{args.model}, {len(items)} items, {args.device}, {torch.get_num_threads()} threads")
-    print(f"{'':<10}{'seconds':>9}{'acc':>7}{'acc_norm':>10}")
-    seconds = {name: statistics.median(run[0] for run in runs) for name, runs in timings.items()}
-    for name, runs in timings.items():
-        print(f"{name:<10}{seconds[name]:>9.1f}{runs[0][1]:>7}{runs[0][2]:>10}")
-    print(f"samestep takes {seconds['samestep'] / seconds['lm-eval']:.2f} of lm-eval's time")
+    print(json.dumps(measure(**vars(args)), indent=2))
 
 
 if __name__ == "__main__":

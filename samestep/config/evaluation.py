@@ -63,6 +63,8 @@ class Prompt(Section):
     """Replaces `samples.repetition_penalty` for this prompt."""
     greedy: bool | None = None
     """Replaces `samples.greedy` for this prompt."""
+    raw: bool | None = None
+    """Replaces `samples.raw` for this prompt."""
 
     @model_validator(mode="before")
     @classmethod
@@ -76,7 +78,9 @@ class Samples(Sampling):
     """Text generated during training."""
 
     prompts: Annotated[list[Prompt], OneOrMore] = Field(default_factory=list)
-    """Prompts to continue or, in a chat run, to answer: strings, or mappings with settings of their own."""
+    """Prompts to continue or to answer: strings, or mappings with settings of their own."""
+    raw: bool = False
+    """Continue the prompts as they are, even where the tokenizer has a chat template."""
     every: Whole | None = None
     """Steps between samples, which are also drawn at the end; `eval.every` if unset, 0 for the end only."""
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from samestep.config import Recipe
+from samestep.config.evaluation import Prompt
 from samestep.data.corpus import Corpus
 from samestep.errors import InputError
 from samestep.evaluation.hellaswag import HellaSwag, read_items
@@ -55,8 +56,7 @@ class _Prompts:
         self._recipe = recipe
         self._corpus = corpus
         self._prompter = Prompter(corpus.tokenizer)
-        self._chat = recipe.data.kind == "chat"
-        self._ids = [self._encode(prompt.text) for prompt in recipe.samples.prompts]
+        self._ids = [self._encode(prompt) for prompt in recipe.samples.prompts]
 
     def samples(self, scorer: Scorer, step: int) -> list[Sample]:
         def agree(token: int | None) -> int | None:
@@ -68,7 +68,6 @@ class _Prompts:
         sampler = Sampler(
             scorer.next_logits, scorer.context, self._corpus.tokenizer.vocab_size, stop_ids, agree
         )
-        decode = self._prompter.answer if self._chat else self._prompter.continuation
 
         samples = []
         for index, (prompt, ids) in enumerate(zip(self._recipe.samples.prompts, self._ids, strict=True)):
@@ -76,13 +75,18 @@ class _Prompts:
             seed = np.random.SeedSequence([self._recipe.seed, step, index]).generate_state(1).item()
             sampling = self._recipe.samples.sampling_for(prompt)
             tokens = sampler.reply(ids, sampling, torch.Generator().manual_seed(seed))
+            decode = self._prompter.answer if self._is_chat(prompt) else self._prompter.continuation
             samples.append(Sample(prompt.text, "".join(decode(ids, tokens))))
         return samples
 
-    def _encode(self, text: str) -> list[int]:
+    def _is_chat(self, prompt: Prompt) -> bool:
+        raw = self._recipe.samples.raw if prompt.raw is None else prompt.raw
+        return self._prompter.has_template and not raw
+
+    def _encode(self, prompt: Prompt) -> list[int]:
         try:
-            if self._chat:
-                return self._prompter.chat_ids([{"role": "user", "content": text}])
-            return self._prompter.text_ids(text)
+            if self._is_chat(prompt):
+                return self._prompter.chat_ids([{"role": "user", "content": prompt.text}])
+            return self._prompter.text_ids(prompt.text)
         except InputError as error:
-            raise InputError(f"samples.prompts: {text!r:.60}: {error}") from None
+            raise InputError(f"samples.prompts: {prompt.text!r:.60}: {error}") from None

@@ -135,6 +135,15 @@ def test_a_chat_model_answers_through_its_template_and_stops(model, chatty, save
     )
 
 
+def test_a_raw_prompt_passes_the_template_by(model, chatty, evaluator):
+    prompts = ["Hi", {"text": "Hi", "raw": False}]
+    keys = {"samples": {"prompts": prompts, "raw": True, "greedy": True, "max_new_tokens": 8}}
+
+    replies = [sample.reply for sample in evaluator(chatty, keys).samples(LocalScorer(model), 0)]
+
+    assert replies == [stock_reply(model, "Hi", 8), stock_reply(model, "<user>Hi;<assistant>", 8)]
+
+
 def test_an_empty_prompt_opens_a_document_and_the_next_separator_ends_it(sharp_model, byte_tokenizer, saved):
     model, [letter] = sharp_model(byte_tokenizer.vocab_size, "llama"), byte_tokenizer.encode("x")
     for parameter in [*model.model.layers.parameters(), model.lm_head.weight]:
