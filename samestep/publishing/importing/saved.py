@@ -80,9 +80,9 @@ def _read_pickle(path: Path) -> Any:
         named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else _USUAL_BYSTANDERS
         code = sorted(name for name in named if not _BYSTANDERS.fullmatch(name))
         if not code:
-            with torch.serialization.safe_globals([(_Inert, name) for name in named]):
-                with warnings.catch_warnings(action="ignore"):
-                    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+            stand_ins = torch.serialization.safe_globals([(_Inert, name) for name in named])
+            with stand_ins, warnings.catch_warnings(action="ignore"):
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except Exception:  # a damaged pickle can raise nearly anything
         raise InputError(
             f"{path}: not a PyTorch or safetensors checkpoint, or damaged, or it holds more than tensors and "

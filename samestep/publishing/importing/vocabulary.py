@@ -20,8 +20,8 @@ def find_tokenizer(saved: Saved, rows: int, given: str | None, config: str | Non
         found = _beside_config(config) if config else _characters(saved, rows) or _gpt2(rows)
         if found is None:
             warn(
-                f"found no tokenizer for {rows:,} tokens, so the folder has none and cannot read text. Import "
-                "again with --tokenizer; for a character model, that is nanoGPT's data/NAME/meta.pkl."
+                f"found no tokenizer for {rows:,} tokens, so the folder has none and cannot read text. "
+                "Import again with --tokenizer; for a character model, that is nanoGPT's data/NAME/meta.pkl."
             )
             return None
         tokenizer = found

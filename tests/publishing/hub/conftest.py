@@ -1,0 +1,86 @@
+import json
+import threading
+
+import pytest
+
+from samestep.config import load_recipe
+from samestep.runs.folder import RunFolder
+from tests.publishing.hub.stand_in import TOKEN, StandIn
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path_factory):
+    """The stand-in, as the Hub of this process and its children. No test here sees a real login."""
+    from huggingface_hub import constants
+
+    server = StandIn()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+
+    home = tmp_path_factory.mktemp("hf")
+    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    variables = {
+        "HF_ENDPOINT": server.url,
+        "HF_TOKEN": TOKEN,
+        "HF_HOME": str(home),
+        "HF_HUB_DISABLE_XET": "1",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("samestep.publishing.upload.RETRY_SECONDS", 0)
+
+    yield server
+    server.commits_go_on.set()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def no_curve(monkeypatch):
+    """Drawing takes most of a tiny upload's time."""
+    monkeypatch.setattr("samestep.publishing.card._curve", lambda *arguments: [])
+
+
+@pytest.fixture(scope="session")
+def model():
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "n_positions": 16, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
+
+
+@pytest.fixture
+def finished_run(tmp_path, model):
+    """Makes the folder that a run of four steps leaves, but for its checkpoints."""
+
+    def make(overrides=(), *, samples=(), scores=(), **record):
+        run = RunFolder(tmp_path / "runs" / "tiny")
+        recipe = {"run_dir": str(run.path), "data": {"train": [str(tmp_path / "corpus" / "plays.txt")]}}
+        record = {
+            "format_version": 1,
+            "status": "finished",
+            "recipe": load_recipe(recipe, overrides).model_dump(mode="json"),
+            "steps": 4,
+            "parameters": 4080,
+            "versions": {"torch": "2.13.0"},
+            **record,
+        }
+        lines = [
+            {"step": step, "tokens": 1000 * step, "loss": 5 - step / 2, "lr": 1e-3} for step in (1, 2, 3, 4)
+        ]
+        lines[1] |= {"val_loss": 4.25}
+        lines[3] |= {"val_loss": 3.125, **dict(scores)}
+
+        model.save_pretrained(run.model)
+        run.record_file.write_text(json.dumps(record))
+        run.metrics_file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        run.samples_file.write_text("".join(json.dumps(line) + "\n" for line in samples))
+        return run
+
+    return make
