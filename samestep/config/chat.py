@@ -7,7 +7,8 @@ class Chat(Section):
     """How conversations become rows, when `data.kind` is `chat`."""
 
     template: str | None = None
-    """A chat template to use instead of the tokenizer's own."""
+    """A chat template to use and export: `plain`, `chatml`, a Jinja file, Jinja text, or the Hub id or folder
+    of a tokenizer that has one. If unset, the tokenizer's own, or else `plain`."""
     train_on_prompts: bool = False
     """Train every token, not only the replies."""
     skip_malformed: bool = False

@@ -85,6 +85,10 @@ def parsed(value: Any) -> Any:
     return value
 
 
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text.strip())
+
+
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 

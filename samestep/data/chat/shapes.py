@@ -13,6 +13,7 @@ from samestep.data.chat.conversation import (
     fields_of,
     list_of,
     messages_of,
+    paragraphs,
     parsed,
     text_of,
     tools_of,
@@ -61,7 +62,7 @@ def _sharegpt(record: Fields) -> Dialogues:
 def _self_instruct(record: Fields) -> Dialogues:
     instances = [fields_of(item, "an instance") for item in record.items("instances")]
     return [
-        _exchange(_joined(record.text("instruction"), instance.text("input")), instance.text("output"))
+        _exchange(paragraphs(record.text("instruction"), instance.text("input")), instance.text("output"))
         for instance in (Fields(_renamed(item, record.names), record.names) for item in instances)
     ] or [[]]
 
@@ -144,12 +145,8 @@ def _exchange(prompt: str, reply: str) -> list[Message]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
 
 
-def _joined(*paragraphs: str) -> str:
-    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph.strip())
-
-
 def _instructed(record: Fields, reply: str) -> list[Message]:
-    prompt = _joined(record.text("instruction"), record.text("input"), record.text("context"))
+    prompt = paragraphs(record.text("instruction"), record.text("input"), record.text("context"))
     return _history(record) + _exchange(prompt, record.text(reply))
 
 
@@ -165,7 +162,7 @@ def _prompted(record: Fields, reply: str) -> list[Message]:
     if record.holds_messages("prompt"):
         prompt = record.messages("prompt")
     else:
-        text = _joined(record.text("prompt"), record.text("input"), record.text("context"))
+        text = paragraphs(record.text("prompt"), record.text("input"), record.text("context"))
         prompt = [{"role": "user", "content": text}]
 
     if record.holds_messages(reply):

@@ -1,5 +1,6 @@
 """A tokenizer's chat template, and what it does with a reply, learnt by rendering small probes."""
 
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
 # Private-use characters: no template writes them, and no filter changes them.
 MARK = "\ue000\uf8ff\ue001"
 MARKED_REPLY = {"role": "assistant", "content": MARK}
+
+# Some templates write today's date, but the rows of a run may not depend on the day it starts or resumes.
+_TODAY = datetime(2024, 7, 26)
 
 _QUESTION = {"role": "user", "content": "Question"}
 _ANSWER = {"role": "assistant", "content": "Answer"}
@@ -26,8 +30,9 @@ class Template:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         """Raises `Refused` if the template cannot render one question and its reply."""
-        self._tokenizer = tokenizer
-        self._tokens = [token for token in tokenizer.get_added_vocab() if token.strip()]
+        self.tokenizer = tokenizer
+        named = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
+        self._tokens = [token for token in named if token.strip()]
 
         self.sample = self.render(Conversation([_QUESTION, MARKED_REPLY]))
         before, found, after = self.sample.partition(MARK)
@@ -49,11 +54,12 @@ class Template:
 
     def render(self, conversation: Conversation, *, generation_prompt: bool = False) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 conversation.messages,
                 tools=conversation.tools or None,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
+                strftime_now=_TODAY.strftime,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise Refused(first_line(error)) from None
@@ -74,9 +80,10 @@ class Template:
         return MARK in self._probe([_QUESTION, _ANSWER], [_tool(MARK)])
 
     @cached_property
-    def knows_results(self) -> bool:
+    def knows_calls(self) -> bool:
+        """Whether it shows both a call and its result."""
         result = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": MARK}
-        return MARK in self._probe([_QUESTION, _calling("x"), result, _ANSWER], [_tool("f")])
+        return self._probe([_QUESTION, _calling(MARK), result, _ANSWER], [_tool("f")]).count(MARK) >= 2
 
     def _probe(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         try:

@@ -1,0 +1,82 @@
+"""A conversation as the text that a template makes of it, with nothing lost on the way."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from samestep.data.chat.conversation import Conversation
+from samestep.data.chat.repairs import versions
+from samestep.data.chat.replies import Reply, find_replies
+from samestep.data.chat.template import MARK, Refused, Template
+
+_CUT_AT_BLANK = "cut at a turn, before an empty reply"
+
+
+class Dropped(Exception):
+    """An example cannot be trained on. The message is the reason it is counted under."""
+
+
+@dataclass(frozen=True)
+class Rendering:
+    conversation: Conversation  # as it was rendered, after any changes
+    text: str
+    replies: list[Reply]
+    changes: list[str]  # the reasons it is counted under
+
+
+def render(template: Template, conversation: Conversation) -> Rendering:
+    """Raises `Dropped`."""
+    whole = conversation
+    conversation = _answered(whole)
+    cuts = [] if conversation is whole else [_CUT_AT_BLANK]
+
+    refusals = []
+    for version, changes in versions(template, conversation):
+        try:
+            text = template.render(version)
+            rendering = Rendering(version, text, list(find_replies(template, version, text)), cuts + changes)
+            _require_whole(template, rendering)
+        except Refused as error:
+            refusals.append(str(error))
+        else:
+            return rendering
+    raise Dropped(f"refused by the template ({refusals[0].rstrip('.')})")
+
+
+def _answered(conversation: Conversation) -> Conversation:
+    """The part before the first empty reply, which would teach the model to say nothing."""
+    messages, replies = conversation.messages, conversation.replies
+    blank = [not message["content"].strip() and "tool_calls" not in message for message in messages]
+    if all(blank):
+        raise Dropped("empty")
+    if not replies:
+        raise Dropped("no reply")
+    if blank[replies[0]]:
+        raise Dropped("empty reply")
+    if replies[0] and all(blank[: replies[0]]):
+        raise Dropped("empty prompt")
+
+    for last, following in pairwise(replies):
+        if blank[following]:
+            return conversation.through(last)
+    return conversation
+
+
+def _require_whole(template: Template, rendering: Rendering) -> None:
+    """A template passes over what it does not know in silence."""
+    conversation, text = rendering.conversation, rendering.text
+    if len(rendering.replies) != len(conversation.replies):
+        raise Refused("it leaves a reply out")
+    if any(tool["function"]["name"] not in text for tool in conversation.tools):
+        raise Refused("it leaves a tool out")
+
+    written = {reply.message: text[reply.start : reply.end] for reply in rendering.replies}
+    for index, message in enumerate(conversation.messages):
+        if any(call["function"]["name"] not in written.get(index, text) for call in message.get("tool_calls", ())):
+            raise Refused("it leaves a tool call out")
+
+        # Words that are not there as they were may have been escaped or edited. A mark would survive that.
+        if message["content"].strip() not in text:
+            marked = list(conversation.messages)
+            marked[index] = {**message, "content": MARK}
+            if MARK not in template.render(conversation.with_messages(marked)):
+                raise Refused(f"it leaves a {message['role']} message out")
