@@ -1,0 +1,54 @@
+"""A source's tokenized examples on disk, in the order of its records."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from samestep.data.chat.cache import Entry
+from samestep.data.chat.encoding import Example
+from samestep.data.rows import Ids
+
+_TRAINED = np.uint32(1 << 31)  # set on a token that is a target
+
+
+class Examples:
+    def __init__(self, entry: Entry) -> None:
+        self.fingerprint: str = entry.facts["fingerprint"]
+        self.hashes = entry.array("hashes.bin", "<u8")  # [examples]: equal for equal examples
+        self._tokens = entry.array("tokens.bin", "<u4")
+        self._edges = entry.array("edges.bin", "<i8")  # [examples + 1]: where each starts in the tokens
+
+    def __len__(self) -> int:
+        return len(self.hashes)
+
+    def lengths(self, indices: Ids) -> Ids:
+        return self._edges[indices + 1] - self._edges[indices]
+
+    def __getitem__(self, index: int) -> Example:
+        tokens = self._tokens[self._edges[index] : self._edges[index + 1]]
+        return Example(tokens & ~_TRAINED, tokens >= _TRAINED, [])
+
+
+def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, Any]:
+    """Write them as they come, and return the entry's facts."""
+    whole, length, trained = hashlib.sha256(), 0, 0
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "edges.bin").open("wb") as edges,
+        (folder / "hashes.bin").open("wb") as hashes,
+    ):
+        edges.write(bytes(8))
+        for example in examples:
+            data = (example.ids | example.trained * _TRAINED).astype("<u4").tobytes()
+            digest = xxhash.xxh3_64_digest(data)
+            length, trained = length + len(example.ids), trained + int(example.trained.sum())
+
+            tokens.write(data)
+            edges.write(length.to_bytes(8, "little"))
+            hashes.write(digest)
+            whole.update(digest)
+    return {"fingerprint": whole.hexdigest()[:32], "tokens": length, "trained": trained}
