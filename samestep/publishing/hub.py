@@ -8,7 +8,7 @@ from samestep.config.hub import Hub
 from samestep.console import warn
 from samestep.errors import InputError
 from samestep.publishing.repository import MAIN, HubError, is_public, open_repository, require_login
-from samestep.publishing.upload import upload
+from samestep.publishing.upload import model_files, tried_twice, upload
 from samestep.publishing.uploader import Uploader
 from samestep.runs.folder import open_run
 
@@ -70,10 +70,12 @@ def push(
         from samestep.runs.export import newest_checkpoint
 
         checkpoint = newest_checkpoint(folder, step)
+    else:
+        model_files(folder.model, folder)  # refuses a damaged model before a repository is made for it
     revision = revision or (checkpoint.name if checkpoint and step is not None else MAIN)
 
     hub = Hub(repo_id=repo_id, private=private)
-    _open(hub)
+    tried_twice(lambda: _open(hub))
     # The run's disk has room for a model, which the system's temporary folder may not.
     scratch = folder.path if os.access(folder.path, os.W_OK) else Path(tempfile.gettempdir())
     return upload(hub, folder, checkpoint, revision, scratch)

@@ -7,11 +7,14 @@ upload, and answers each with a JSON line.
 import json
 import os
 import queue
+import re
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from samestep.config.hub import Hub
 from samestep.errors import InputError, first_line
@@ -20,7 +23,11 @@ from samestep.publishing.privacy import public_content
 from samestep.publishing.repository import HubError, commit_model, is_model_file, open_repository
 from samestep.runs.folder import RunFolder
 
+T = TypeVar("T")
+Files = dict[str, Path | bytes]
+
 RETRY_SECONDS = 2
+_WEIGHTS = re.compile(r"model.*\.safetensors")
 
 
 def upload(hub: Hub, run: RunFolder, checkpoint: Path | None, revision: str, scratch: Path) -> str:
@@ -30,30 +37,38 @@ def upload(hub: Hub, run: RunFolder, checkpoint: Path | None, revision: str, scr
         if checkpoint:
             from samestep.runs.export import export_checkpoint
 
-            model, step = Path(work, "model"), step_of(checkpoint)
+            model, step = Path(work, "model"), int(checkpoint.name.removeprefix("step-"))
             export_checkpoint(checkpoint, model)
 
-        try:
-            return _send(hub, run, model, step, revision, Path(work, "card"))
-        except HubError:
-            # The client repeats transfers itself, but none of the calls around them.
-            time.sleep(RETRY_SECONDS)
-            return _send(hub, run, model, step, revision, Path(work, "card"))
+        files = model_files(model, run)
+        return tried_twice(lambda: _send(hub, run, files, step, revision, Path(work, "card")))
 
 
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+def tried_twice(call: Callable[[], T]) -> T:
+    """The client repeats transfers itself, but none of the calls around them."""
+    try:
+        return call()
+    except HubError:
+        time.sleep(RETRY_SECONDS)
+        return call()
 
 
-def _send(hub: Hub, run: RunFolder, model: Path, step: int | None, revision: str, card: Path) -> str:
+def model_files(model: Path, run: RunFolder) -> Files:
+    """What may be published of a model folder, by name."""
     found = {file.relative_to(model).as_posix(): file for file in sorted(model.rglob("*")) if file.is_file()}
-    files = {name: public_content(file, run) for name, file in found.items() if is_model_file(name)}
-    if "config.json" not in files or not any(name.endswith(".safetensors") for name in files):
+    try:
+        files = {name: public_content(file, run) for name, file in found.items() if is_model_file(name)}
+    except ValueError:  # a settings file is no JSON
+        files = {}
+    if "config.json" not in files or not any(map(_WEIGHTS.fullmatch, files)):
         raise InputError(f"{model} holds no whole model. Push a checkpoint instead, with --step.")
+    return files
 
+
+def _send(hub: Hub, run: RunFolder, files: Files, step: int | None, revision: str, card: Path) -> str:
     repo_id = open_repository(hub)
     write_card(run, card, step, repo_id=repo_id, revision=revision)
-    files |= {file.name: file for file in card.iterdir()}
+    files = files | {file.name: file for file in card.iterdir()}
     return commit_model(repo_id, revision, files, "Final model" if step is None else f"Step {step}")
 
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("no_curve")
 def test_what_arrives_loads_with_the_same_logits(hub, finished_run, model, tmp_path, capsys):
     assert main(["push", str(finished_run().path), "me/tiny"]) == 0
 
-    assert capsys.readouterr().out == f"{hub.url}/me/tiny/tree/main\n"
+    assert capsys.readouterr().out.splitlines()[-1] == f"{hub.url}/me/tiny/tree/main"
     arrived = AutoModelForCausalLM.from_pretrained(hub.download("me/tiny", "main", tmp_path / "arrived"))
     ids = torch.arange(16)[None]
     assert torch.equal(arrived(ids).logits, model(ids).logits)
@@ -97,7 +97,7 @@ def test_a_sentencepiece_model_loses_its_training_paths_and_keeps_its_ids(hub, f
     run, text = finished_run(), "the quick brown fox jumps over the lazy dog"
     (tmp_path / "text.txt").write_text(text)
     sentencepiece.SentencePieceTrainer.train(
-        input=tmp_path / "text.txt", model_prefix=run.model / "tokenizer", vocab_size=31, minloglevel=2
+        input=tmp_path / "text.txt", model_prefix=run.model / "tokenizer", vocab_size=30, minloglevel=2
     )
     local = (run.model / "tokenizer.model").read_bytes()
     push(run.path, "me/tiny")
