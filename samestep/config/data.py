@@ -26,9 +26,11 @@ class Source(Section):
     fields: dict[str, str] = Field(default_factory=dict)
     """Chat data: the file's own name for each standard field, as in `{instruction: question}`."""
     weight: Positive | None = None
-    """This source's share of the rows, relative to the others. Unset, sources are read in full."""
+    """This source's share of the rows, relative to the others. With no weights, an epoch reads every
+    source once; beside other weights, an unset one is 1."""
     fetch: str | None = None
-    """A public corpus to download to `path` when nothing is there."""
+    """A public corpus to download to `path` when nothing is there: `fineweb-edu`, `tiny-shakespeare`,
+    `pydoc` or `stdlib-qa`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,13 +33,23 @@ def stamp_of(path: Path) -> tuple[int, int, int, int]:
 
 def file_fact(path: Path, question: str, answer: Callable[[], Fact]) -> Fact:
     """`answer()`, a JSON value that depends on a file's bytes. It is kept until the file is touched."""
-    size, _, changed, _ = stamp = stamp_of(path)
+    return files_fact([path], question, answer)
+
+
+def files_fact(paths: Sequence[Path], question: str, answer: Callable[[], Fact]) -> Fact:
+    """As `file_fact`, for an answer that depends on several files."""
+    stamps = [stamp_of(path) for path in paths]
+    if sum(size for size, *_ in stamps) < _WORTH_REMEMBERING_BYTES:
+        return answer()
 
     # File times advance in ticks, of up to seconds, and an edit within the same tick leaves no trace.
+    changed = max(changed for _, _, changed, _ in stamps)
     tick = 2e9 if changed % 10**9 == 0 else 2e7
-    if size < _WORTH_REMEMBERING_BYTES or abs(time.time_ns() - changed) < tick:
-        return answer()
-    return remembered(f"{question} of {path.resolve()}", str(stamp), answer)
+    if abs(time.time_ns() - changed) < tick:
+        time.sleep(2 * tick / 1e9)
+
+    places = fingerprint_of([str(path.absolute()) for path in paths])
+    return remembered(f"{question} of {places}", fingerprint_of(stamps), answer)
 
 
 def remembered(question: str, version: str, answer: Callable[[], Fact]) -> Fact:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain, islice
@@ -38,7 +38,7 @@ def usable_cores() -> int:
 
 def encoded(
     tokenizer: Tokenizer, batches: Iterable[tuple[Batch, Tag]], workers: int
-) -> Iterator[tuple[NDArray, Tag]]:
+) -> Generator[tuple[NDArray, Tag], None, None]:
     """The ids of each batch, in order, with its tag. Only a few batches for each worker are read ahead."""
     batches = iter(batches)
     first = list(islice(batches, _WORTH_WORKERS))

@@ -11,6 +11,7 @@ from samestep.data.shards.formats import SUFFIXES
 from samestep.data.shards.manifest import MANIFEST, PROGRESS, TOKENIZER_FOLDER, Manifest, read_stored
 from samestep.data.shards.nanogpt import META, read_alphabet
 from samestep.data.shards.shard import Shard, open_shard
+from samestep.data.splits import named_splits
 from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
 from samestep.errors import InputError
 
@@ -31,7 +32,9 @@ class ShardFolder:
         if self.manifest is None:
             return chars_tokenizer(self.alphabet) if self.alphabet else None
         if not (saved := self.path / TOKENIZER_FOLDER).is_dir():
-            raise InputError(f"{saved}: missing. Restore it, or set `tokenizer` to {self.manifest.tokenizer}.")
+            raise InputError(
+                f"{saved}: missing. Restore it, or set `tokenizer` to {self.manifest.tokenizer}."
+            )
         return load_tokenizer(str(saved))
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -49,6 +52,11 @@ class ShardFolder:
 class ShardSet:
     shards: list[Shard]
     folders: list[ShardFolder]
+
+    @property
+    def splits(self) -> list[str]:
+        """Each shard's split, by its name. One that names none is for training."""
+        return [split or "train" for split in named_splits([shard.path for shard in self.shards])]
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Refuse a tokenizer that did not make these shards, as far as can be told."""

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 PROGRESS = "unfinished.json"
 TOKENIZER_FOLDER = "tokenizer"
+SHARD_TOKENS = 100_000_000
 
 Split = Literal["train", "val"]
 
@@ -25,7 +26,9 @@ class Stored(BaseModel):
 class InputEntry(Stored):
     name: str
     hash: str  # of a file's bytes, or of a Hub data set's identity
+    bytes: int | None  # of a file
     field: str | None
+    split: Split
 
 
 class Job(Stored):
@@ -34,7 +37,6 @@ class Job(Stored):
     tokenizer_fingerprint: str
     shard_tokens: int
     val_tokens: int
-    val_fraction: float
     inputs: tuple[InputEntry, ...]
 
 
@@ -42,6 +44,22 @@ class Versioned(Stored):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     job: Job
+
+
+class Place(NamedTuple):
+    """How much of a job's input has been read."""
+
+    input: int = 0  # the one being read
+    document: int = 0  # the one being read, within that input
+    spans: int = 0  # of that document
+    documents: int = 0  # that had text, over all inputs
+
+
+class Unfinished(Versioned):
+    """The shards hold `tokens` for the input up to `place`. Anything after them is written again."""
+
+    place: Place = Place()
+    tokens: dict[Split, int] = {}
 
 
 class ShardEntry(Stored):

@@ -79,5 +79,7 @@ def _scan(path: Path, layout: Layout) -> tuple[str, int, int]:
         while chunk := file.read(_SCAN_BYTES):
             digest.update(chunk)
             ids = np.frombuffer(chunk, layout.dtype)
-            lowest, highest = min(lowest, int(ids.min())), max(highest, int(ids.max()))
+            highest = max(highest, int(ids.max()))
+            if layout.dtype.kind == "i":
+                lowest = min(lowest, int(ids.min()))
     return digest.hexdigest(), lowest, highest

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
@@ -15,15 +16,47 @@ from samestep.data.rows import IGNORE, Ids, Rows
 from samestep.data.shards.shard import Shard
 
 
-class Tokens:
-    """The tokens of several shards, end to end."""
+@dataclass(frozen=True)
+class Stretch:
+    """The tokens of a shard from `start` up to `stop`."""
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self.shards = tuple(shards)
-        self._starts = [0, *accumulate(shard.layout.tokens for shard in shards)]
+    shard: Shard
+    start: int
+    stop: int
+
+
+class Tokens:
+    """Stretches of shards, end to end."""
+
+    def __init__(self, stretches: Sequence[Stretch] = ()) -> None:
+        self.stretches = tuple(stretch for stretch in stretches if stretch.stop > stretch.start)
+        self._starts = [0, *accumulate(stretch.stop - stretch.start for stretch in self.stretches)]
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard]) -> "Tokens":
+        return cls([Stretch(shard, 0, shard.layout.tokens) for shard in shards])
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def cut(self, start: int, stop: int) -> "Tokens":
+        return Tokens(
+            [
+                Stretch(old.shard, old.start + max(0, start - at), min(old.stop, old.start + stop - at))
+                for old, at in zip(self.stretches, self._starts, strict=False)
+            ]
+        )
+
+    def shared_with(self, other: "Tokens") -> Path | None:
+        """A shard of which both hold some of the same tokens. A copy of a shard counts as that shard."""
+        theirs = defaultdict(list)
+        for stretch in other.stretches:
+            theirs[stretch.shard.hash].append(stretch)
+
+        for ours in self.stretches:
+            if any(ours.start < their.stop and their.start < ours.stop for their in theirs[ours.shard.hash]):
+                return ours.shard.path
+        return None
 
     def read(self, starts: Sequence[int], length: int) -> Ids:
         """`length` tokens from each of `starts`, across the ends of shards: [starts, length]."""
@@ -34,35 +67,36 @@ class Tokens:
             while len(rest):
                 number = bisect_right(self._starts, start) - 1
                 count = min(len(rest), self._starts[number + 1] - start)
-                requests[number].append((start - self._starts[number], rest[:count]))
+                requests[number].append(
+                    (self.stretches[number].start + start - self._starts[number], rest[:count])
+                )
                 start, rest = start + count, rest[count:]
 
         for number, wanted in requests.items():
-            self.shards[number].copy(wanted)
+            self.stretches[number].shard.copy(wanted)
         return tokens
 
 
 @dataclass(frozen=True)
 class TextRows:
-    """Row n is `seq_len + 1` tokens from `n * seq_len` of a stretch. Too short a stretch is one padded row."""
+    """Row n is `seq_len + 1` tokens from `n * seq_len`. Fewer tokens than that are one padded row."""
 
     name: str
     tokens: Tokens
-    stretch: range
     seq_len: int
 
     @property
     def fingerprint(self) -> str:
-        hashes = [shard.hash for shard in self.tokens.shards]
-        return fingerprint_of(hashes, self.stretch.start, len(self), self.seq_len)
+        stretches = [(stretch.shard.hash, stretch.start, stretch.stop) for stretch in self.tokens.stretches]
+        return fingerprint_of(stretches, self.seq_len)
 
     def __len__(self) -> int:
-        return max(1, (len(self.stretch) - 1) // self.seq_len)
+        return max(1, (len(self.tokens) - 1) // self.seq_len)
 
     def read(self, indices: Ids) -> Rows:
         numbers = range(len(self))
-        starts = [self.stretch.start + numbers[index] * self.seq_len for index in indices]
-        length = min(self.seq_len, len(self.stretch) - 1)
+        starts = [numbers[index] * self.seq_len for index in indices]
+        length = min(self.seq_len, len(self.tokens) - 1)
         tokens = self.tokens.read(starts, length + 1)
 
         shape = (len(starts), self.seq_len)

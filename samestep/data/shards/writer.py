@@ -50,7 +50,9 @@ class ShardWriter:
         for number, path in enumerate(kept):
             held = min(self._shard_tokens, tokens - number * self._shard_tokens)
             if not path.exists() or path.stat().st_size < _HEADER_BYTES + held * self._dtype.itemsize:
-                raise InputError(f"{path}: has lost tokens since it was written. Empty its folder, and retry.")
+                raise InputError(
+                    f"{path}: has lost tokens since it was written. Empty its folder, and retry."
+                )
             if path == kept[-1]:
                 self._write(path, held, np.empty(0))
 

@@ -1,0 +1,84 @@
+"""From a recipe to the rows of its run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from samestep.config import Recipe
+from samestep.data.fetch import fetch_missing
+from samestep.data.fingerprints import fingerprint_of
+from samestep.data.prepare.cache import alphabet_of
+from samestep.data.rows import RowSource
+from samestep.data.stream import RowStream
+from samestep.data.text.sources import TextSource, find_sources
+from samestep.data.text.split import open_text
+from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
+from samestep.errors import InputError
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """All the data of a run."""
+
+    tokenizer: Tokenizer
+    train: RowStream
+    val: Sequence[RowSource]
+    packed: bool  # whether a row holds several examples, which must not see each other
+    stop_ids: Sequence[int]  # the tokens that end a sample
+    fingerprint: str  # of the training rows and the tokenizer, but not of the seed or any path
+    notes: Sequence[str]  # what was found and left out, to tell the user
+
+
+def open_corpus(recipe: Recipe) -> Corpus:
+    """Fetch, prepare and check a recipe's data.
+
+    Every process calls this before a process group exists. One does the work under a file lock, and the
+    others wait on that lock, which has no timeout.
+    """
+    if not recipe.data.train:
+        raise InputError("data.train: no training data. Name some, as in data.train=corpus.txt.")
+    for source in [*recipe.data.train, *recipe.data.val]:
+        fetch_missing(source)
+    return _chat(recipe) if recipe.data.kind == "chat" else _text(recipe)
+
+
+def _text(recipe: Recipe) -> Corpus:
+    train, val = find_sources(recipe.data)
+    tokenizer = _tokenizer(recipe, [*train, *val])
+    stream, held_out, notes = open_text(recipe, train, val, tokenizer)
+
+    stop_ids = () if tokenizer.separator is None else (tokenizer.separator,)
+    fingerprint = fingerprint_of("text", tokenizer.fingerprint, stream.fingerprint)
+    return Corpus(tokenizer, stream, held_out, False, stop_ids, fingerprint, notes)
+
+
+def _chat(recipe: Recipe) -> Corpus:
+    from samestep.data.chat import open_chat
+
+    chat = open_chat(recipe, _tokenizer(recipe, []))
+    fingerprint = fingerprint_of("chat", chat.tokenizer.fingerprint, chat.train.fingerprint)
+    return Corpus(chat.tokenizer, chat.train, chat.val, True, tuple(chat.stop_ids), fingerprint, chat.notes)
+
+
+def _tokenizer(recipe: Recipe, sources: Sequence[TextSource]) -> Tokenizer:
+    """The one the recipe names, else the pretrained model's, else the shards' own, else GPT-2's."""
+    named, model = recipe.tokenizer, recipe.model
+    if named not in (None, "chars"):
+        assert named
+        return load_tokenizer(named, revision=model.revision if named == model.pretrained else None)
+
+    if model.pretrained:
+        inherited: Tokenizer | None = load_tokenizer(model.pretrained, revision=model.revision)
+    else:
+        inherited = next((own for source in sources if (own := source.own_tokenizer())), None)
+    if named is None:
+        return inherited or load_tokenizer("gpt2")
+
+    # An alphabet made afresh would give other ids than those that the model or the shards hold.
+    if inherited and inherited.name == "chars":
+        return inherited
+    if inherited or not sources or any(source.shards for source in sources):
+        raise InputError(
+            "tokenizer: chars takes its alphabet from raw text, for a model trained from scratch. With "
+            "shards, chat data or a pretrained model, leave `tokenizer` unset or choose another."
+        )
+    return chars_tokenizer(alphabet_of([entry for source in sources for entry in source.inputs]))

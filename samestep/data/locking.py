@@ -1,0 +1,38 @@
+"""One process at a time makes a file or folder of data."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from samestep.console import say
+from samestep.errors import InputError
+
+_PATIENCE_SECONDS = 2
+
+
+@contextmanager
+def locked(path: Path, lock_file: Path | None = None) -> Iterator[None]:
+    """Hold the right to write `path`, however long the wait. A process that is killed gives it up.
+
+    The lock is a hidden file beside `path`, unless another is given.
+    """
+    lock_file = lock_file or path.with_name(f".{path.name}.lock")
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(timeout=_PATIENCE_SECONDS)
+    except Timeout:
+        say(f"waiting for another process to prepare {path}")
+        lock.acquire()
+
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise InputError(f"{path}: {error.strerror}. Make room, and the same command continues.") from None
+    finally:
+        lock.release()

@@ -1,0 +1,62 @@
+"""Documents that a recipe names, prepared once and then found again by their content."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from samestep.data.fingerprints import fingerprint_of, remembered
+from samestep.data.locking import locked
+from samestep.data.prepare.inputs import Input
+from samestep.data.prepare.workers import usable_cores
+from samestep.data.prepare.writing import write_shards
+from samestep.data.shards.folder import ShardSet, open_shards
+from samestep.data.shards.manifest import MANIFEST, SHARD_TOKENS, Job
+from samestep.data.tokenizers import Tokenizer
+from samestep.errors import InputError
+from samestep.files import cache_folder, remove, require_writable
+
+_SHARDS = "shards-v1"
+
+
+def cached_shards(inputs: Sequence[Input], tokenizer: Tokenizer) -> ShardSet:
+    entries = tuple(given.entry for given in inputs)
+    job = Job(
+        tokenizer_fingerprint=tokenizer.fingerprint, shard_tokens=SHARD_TOKENS, val_tokens=0, inputs=entries
+    )
+    folder = cache_folder() / _SHARDS / fingerprint_of(job.model_dump())
+    if found := _whole(folder):
+        return found
+
+    require_writable(folder, "SAMESTEP_CACHE")
+    with locked(folder):
+        if found := _whole(folder):
+            return found
+        if (folder / MANIFEST).exists():  # damaged, perhaps by a scratch disk's purge
+            remove(folder)
+        folder.mkdir(exist_ok=True)
+        write_shards(folder, job, inputs, tokenizer, workers=usable_cores(), portable=False)
+    return open_shards([folder / MANIFEST])
+
+
+def alphabet_of(inputs: Sequence[Input]) -> list[str]:
+    """Every character of the documents, in the order of their code points."""
+
+    def characters() -> list[str]:
+        found: set[str] = set()
+        for given in inputs:
+            for document in given.documents():
+                for piece in document:
+                    found.update(piece)
+        if not found:
+            raise InputError(f"{inputs[0].entry.name}: empty, with no text to train on. Check the path.")
+        return sorted(found)
+
+    content = fingerprint_of([given.entry.model_dump() for given in inputs])
+    return remembered(f"alphabet of {content}", "1", characters)
+
+
+def _whole(folder: Path) -> ShardSet | None:
+    with suppress(InputError):
+        if (folder / MANIFEST).exists() and (found := open_shards([folder / MANIFEST])).shards:
+            return found
+    return None

@@ -1,0 +1,113 @@
+"""`samestep prepare`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from samestep.config.data import Source
+from samestep.console import say
+from samestep.data.locking import locked
+from samestep.data.prepare.cache import alphabet_of
+from samestep.data.prepare.inputs import Input, inputs_of
+from samestep.data.prepare.workers import usable_cores
+from samestep.data.prepare.writing import write_shards
+from samestep.data.reading import find_files
+from samestep.data.shards.folder import is_shard_file, open_shards
+from samestep.data.shards.manifest import MANIFEST, SHARD_TOKENS, Job
+from samestep.data.tokenizers import chars_tokenizer, load_tokenizer
+from samestep.errors import InputError
+from samestep.files import require_writable
+
+HUB_PREFIX = "hub:"
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A finished folder of shards."""
+
+    folder: Path
+    documents: int
+    train_tokens: int
+    val_tokens: int
+    shards: int
+
+
+def prepare(
+    inputs: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    tokenizer: str = "gpt2",
+    field: str | None = None,
+    name: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    val_tokens: int = 0,
+    shard_tokens: int = SHARD_TOKENS,
+    workers: int | None = None,
+) -> Prepared:
+    """Tokenize documents into a folder of shards. The same call continues one that was stopped.
+
+    `inputs` are files, folders, globs, or Hub data sets written `hub:ORG/NAME`, of which `name`, `split`
+    and `revision` choose a part. `field` holds each record's text. The first `val_tokens` become validation
+    shards. `workers` is every core by default, and has no effect on the result.
+    """
+    counts = [("val_tokens", val_tokens, 0), ("shard_tokens", shard_tokens, 1), ("workers", workers, 1)]
+    for key, count, least in counts:
+        if count is not None and (not isinstance(count, int) or count < least):
+            raise InputError(f"{key}: {count!r} is not a whole number of at least {least}.")
+
+    words = [os.fspath(word) for word in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    if not words:
+        raise InputError("inputs: none given. Name a file, a folder or hub:ORG/NAME.")
+    if (name or split or revision) and not any(word.startswith(HUB_PREFIX) for word in words):
+        raise InputError("name, split and revision choose from a Hub data set. Give one as hub:ORG/NAME.")
+
+    folder = Path(out).expanduser()
+    require_writable(folder, "out")
+    found: list[Input] = []
+    for word in words:
+        if word.startswith(HUB_PREFIX):
+            hub = word.removeprefix(HUB_PREFIX)
+            found += inputs_of(Source(hub=hub, name=name, split=split, revision=revision, field=field))
+        else:
+            found += _local_inputs(Source(path=word, field=field), folder)
+    if val_tokens and (named := [given.entry.name for given in found if given.entry.split == "val"]):
+        raise InputError(f"val_tokens: {named[0]} is already the validation data. Leave val_tokens out.")
+
+    chosen = chars_tokenizer(alphabet_of(found)) if tokenizer == "chars" else load_tokenizer(tokenizer)
+    job = Job(
+        tokenizer_fingerprint=chosen.fingerprint,
+        shard_tokens=shard_tokens,
+        val_tokens=val_tokens,
+        inputs=tuple(given.entry for given in found),
+    )
+    with locked(folder, folder / ".lock"):
+        manifest = write_shards(folder, job, found, chosen, workers=workers or usable_cores(), portable=True)
+        (folder / ".lock").unlink(missing_ok=True)  # safe now, since nobody writes in a finished folder
+
+    open_shards([folder / MANIFEST])  # one that was finished earlier may have been damaged since
+    held = sum(entry.tokens for entry in manifest.shards if entry.split == "val")
+    return Prepared(folder, manifest.documents, manifest.tokens - held, held, len(manifest.shards))
+
+
+def _local_inputs(source: Source, out: Path) -> list[Input]:
+    assert source.path
+    if Path(source.path).expanduser().resolve().is_relative_to(out := out.resolve()):
+        raise InputError(f"out: {out} holds the input {source.path}. Choose a new folder.")
+
+    files = [path for path in find_files(source.path) if not path.resolve().is_relative_to(out)]
+    if not files:
+        raise InputError(f"{source.path}: holds no documents. Check the path.")
+    if shard := next(filter(is_shard_file, files), None):
+        raise InputError(
+            f"{shard}: belongs to token shards, which need no preparing. Give them to data.train as they "
+            "are, or leave them out of the input."
+        )
+
+    inputs = inputs_of(source, files)
+    if left := len(files) - len(inputs):
+        say(f"{source.path}: left out {left:,} test files")
+    return inputs

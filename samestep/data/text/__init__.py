@@ -1,0 +1,1 @@
+"""Plain text as rows: where each source lies, and which of its tokens are held out."""

@@ -1,0 +1,94 @@
+"""What each source of a text recipe holds: shards, or documents that are prepared on first use."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from samestep.config.data import Data, Source
+from samestep.data.prepare.cache import cached_shards
+from samestep.data.prepare.inputs import Input, inputs_of
+from samestep.data.reading import find_files
+from samestep.data.shards.folder import ShardSet, is_shard_file, open_shards
+from samestep.data.shards.shard import Shard
+from samestep.data.shards.tokens import Tokens
+from samestep.data.sources import source_names
+from samestep.data.splits import named_splits
+from samestep.data.tokenizers import Tokenizer
+from samestep.errors import InputError
+
+
+@dataclass(frozen=True)
+class TextSource:
+    """One entry of `data.train` or `data.val`, with either `shards` or `inputs`."""
+
+    name: str
+    origin: str  # as the recipe gives it
+    shards: ShardSet | None = None
+    inputs: Sequence[Input] = ()
+    notes: Sequence[str] = ()
+
+    def own_tokenizer(self) -> Tokenizer | None:
+        """The one that made the shards, where that is recorded."""
+        folders = self.shards.folders if self.shards else []
+        return next((folder.tokenizer for folder in folders if folder.tokenizer), None)
+
+    def splits(self, tokenizer: Tokenizer) -> "Splits":
+        if self.shards:
+            self.shards.require_tokenizer(tokenizer)
+        found = self.shards or cached_shards(self.inputs, tokenizer)
+
+        named: dict[str, list[Shard]] = {"train": [], "val": [], "test": []}
+        for shard, split in zip(found.shards, found.splits, strict=True):
+            named[split].append(shard)
+        return Splits(self, found, *(Tokens.of(shards) for shards in named.values()))
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A source's tokens, by the names of its files."""
+
+    source: TextSource
+    shards: ShardSet
+    train: Tokens
+    val: Tokens
+    test: Tokens
+
+
+def find_sources(data: Data) -> tuple[list[TextSource], list[TextSource]]:
+    """The training and the validation sources. Nothing is tokenized yet, so a wrong path shows at once."""
+    train, val = (
+        [_find(key, source, name) for source, name in zip(sources, source_names(sources), strict=True)]
+        for key, sources in [("data.train", data.train), ("data.val", data.val)]
+    )
+    return train, val
+
+
+def _find(key: str, source: Source, name: str) -> TextSource:
+    if source.fields:
+        raise InputError(f"{key}: `fields` is for chat data. Use `field` for text, or set data.kind=chat.")
+    if source.path is None:
+        return TextSource(name, str(source.hub), inputs=inputs_of(source))
+
+    files = find_files(source.path)
+    if not any(is_shard_file(path) for path in files):
+        inputs = inputs_of(source, files)
+        notes = [f"{name}: left out {left:,} test files"] if (left := len(files) - len(inputs)) else []
+        return TextSource(name, source.path, inputs=inputs, notes=notes)
+
+    shards = open_shards(files)
+    notes = []
+    if Path(source.path).expanduser().is_dir() and not any(folder.manifest for folder in shards.folders):
+        paths = [shard.path for shard in shards.shards]
+        if others := [path for path in files if not is_shard_file(path) and path.suffix != ".pkl"]:
+            notes.append(f"{name}: read as token shards; its other files, such as {others[0].name}, are not")
+        if gap := _gap(paths):
+            notes.append(f"{name}: a shard may be missing, since none is numbered {gap}")
+    return TextSource(name, source.path, shards=shards, notes=notes)
+
+
+def _gap(paths: Sequence[Path]) -> int | None:
+    """The first number that the names of training shards skip."""
+    train = [path for path, split in zip(paths, named_splits(paths), strict=True) if split == "train"]
+    numbers = {int(found[1]) for path in train if (found := re.search(r"(\d+)$", path.stem))}
+    return next((number + 1 for number in sorted(numbers)[:-1] if number + 1 not in numbers), None)
