@@ -1,0 +1,48 @@
+"""Finding the parts of a Transformers model, whatever its architecture calls them."""
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+LINEAR = (nn.Linear, Conv1D)
+
+# The last layer of an attention or MLP branch, which writes to the residual stream.
+_OUTPUT_PROJECTIONS = {"c_proj", "o_proj", "out_proj", "down_proj", "dense", "dense_4h_to_h", "fc2"}
+
+
+def blocks_of(model: nn.Module) -> tuple[str, nn.ModuleList]:
+    """The list of transformer blocks and its name; an empty one if the model has none."""
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=lambda found: count_parameters(found[1]), default=("", nn.ModuleList()))
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def stored_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
+    """What a model's file holds: parameters, tied ones under their first name, and persistent buffers."""
+    persistent = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+    return dict(model.named_parameters()) | buffers
+
+
+def owner_of(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def is_output_projection(name: str) -> bool:
+    *_, layer, kind = "", *name.split(".")
+    return kind == "weight" and layer in _OUTPUT_PROJECTIONS
+
+
+def context_of(config: PreTrainedConfig) -> int | None:
+    """The most positions the model accepts, if it has a limit."""
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return limit if limit and limit > 0 else None
+
+
+def aux_loss_weight(config: PreTrainedConfig) -> float:
+    """The weight of a mixture-of-experts router's loss; 0 for a model with none."""
+    return getattr(config, "router_aux_loss_coef", None) or 0.0

@@ -1,0 +1,88 @@
+"""Attention that reaches the fused kernels, and masks that keep packed examples apart."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+# Transformers builds no mask for an attention whose name it does not know. Under its own "sdpa", a
+# compiled model passes a dense mask, which the flash kernel cannot take.
+UNMASKED = "samestep"
+
+_FLEX_LEAST_HEAD_WIDTH = 16
+
+
+def takes_masks(model: PreTrainedModel) -> bool:
+    """Whether every layer is plain causal SDPA, so that one boolean mask, or none, describes them all."""
+    config = model.config
+    return bool(
+        config._attn_implementation in ("sdpa", UNMASKED)
+        and model._supports_attention_backend
+        and config.get_text_config() is config
+        and not getattr(config, "sliding_window", None)
+        and not getattr(config, "attention_chunk_size", None)
+        and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
+    )
+
+
+def use_unmasked_attention(model: PreTrainedModel) -> None:
+    """For training, where no cache is used. A model with windows or attention of its own is left alone."""
+    if takes_masks(model):
+        AttentionInterface.register(UNMASKED, _attend)
+        model.config._attn_implementation = UNMASKED
+
+
+def packing_mask(model: PreTrainedModel, position_ids: Tensor) -> Tensor | BlockMask | None:
+    """What isolates the examples of packed rows. None where Transformers reads that from the positions."""
+    if model.config._attn_implementation != UNMASKED:
+        return None
+    if position_ids.is_cuda and _suits_flex(model):
+        return block_mask(position_ids)
+
+    examples = (position_ids == 0).cumsum(1)
+    return (examples[:, None, :, None] == examples[:, None, None, :]).tril()  # [rows, 1, length, length]
+
+
+def block_mask(position_ids: Tensor) -> BlockMask:
+    examples = (position_ids == 0).cumsum(1)
+    rows, length = examples.shape
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (examples[row, query] == examples[row, key])
+
+    return create_block_mask(sees, rows, None, length, length, device=examples.device)
+
+
+def _suits_flex(model: PreTrainedModel) -> bool:
+    config = model.config
+    dropout = getattr(config, "attention_dropout", 0) or getattr(config, "attn_pdrop", 0)
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    # Scoring runs uncompiled, where flex attention would be slower than a dense mask.
+    return model.training and not dropout and head_width >= _FLEX_LEAST_HEAD_WIDTH
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, BlockMask):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+
+    attend = flex_attention if torch.compiler.is_compiling() or not query.is_cuda else _compiled_flex()
+    output = attend(
+        query.to(value.dtype),  # rotary embeddings leave queries and keys in fp32 under autocast
+        key.to(value.dtype),
+        value,
+        block_mask=attention_mask,
+        scale=options.get("scaling"),
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    return output.transpose(1, 2).contiguous(), None
+
+
+@cache
+def _compiled_flex() -> Any:
+    return torch.compile(flex_attention, dynamic=False)

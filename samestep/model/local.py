@@ -1,0 +1,46 @@
+"""Scoring with a model that is whole, in one process."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from samestep.model.anatomy import context_of
+from samestep.model.batch import Batch
+from samestep.model.objective import Objective, Want
+from samestep.model.scorer import Value
+
+
+class LocalScorer:
+    """A `Scorer` for a model in evaluation mode. The model is left as it is."""
+
+    data_rank = 0
+    data_size = 1
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> None:
+        self._objective = Objective(model, dtype)
+        self.context = context_of(model.config)
+        self.next_logits(torch.zeros(1, 2, dtype=torch.int64))  # the first call holds full logits
+
+    def token_losses(
+        self,
+        input_ids: Tensor,
+        targets: Tensor,
+        position_ids: Tensor | None = None,
+        visible: Tensor | None = None,
+    ) -> Tensor:
+        return self._ask(Batch.of(input_ids, targets, position_ids, visible), "token_losses")
+
+    def next_logits(self, input_ids: Tensor) -> Tensor:
+        return self._ask(Batch.of(input_ids, input_ids), "next_logits")
+
+    def gather(self, value: Value) -> Sequence[Value]:
+        return [value]
+
+    def check_stop(self) -> None:
+        """Nothing asks a lone model to stop."""
+
+    @torch.no_grad()
+    def _ask(self, batch: Batch, want: Want) -> Tensor:
+        return self._objective(batch.to(self._objective.model.device), want).cpu()
