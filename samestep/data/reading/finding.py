@@ -1,0 +1,98 @@
+"""From a file, folder or glob to files, in an order that is the same on every machine."""
+
+import glob
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from samestep.data.reading.formats import holds_records
+from samestep.errors import InputError, suggestion
+
+# What operating systems and editors leave behind.
+_LITTER = re.compile(r"\..*|~\$.*|.*~|__macosx|__pycache__|thumbs\.db|desktop\.ini|icon\r", re.IGNORECASE)
+# What describes a data set, in a folder of its records.
+_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE)
+
+
+def find_files(path: str | os.PathLike[str]) -> list[Path]:
+    """A file itself, a folder's files at any depth, or a glob's matches. Never empty."""
+    if not os.fspath(path):
+        raise InputError("a data path is empty. Name a file, folder or glob.")
+    named = Path(path).expanduser()
+    try:
+        if named.is_file():
+            return [named]
+        if named.exists() and not named.is_dir():
+            raise InputError(f"{path}: a pipe or device cannot be read twice. Save it to a file first.")
+        found = [file for match in _matches(named) for file in _files_of(match)]
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror}.") from None
+
+    if not found:
+        raise InputError(f"{path}: holds no files, hidden ones aside. Name the folder that has the data.")
+    return sorted(set(found), key=_order)
+
+
+def content_hash(path: str | os.PathLike[str]) -> str:
+    """A digest of a file's bytes."""
+    digest = xxhash.xxh3_128()
+    try:
+        with Path(path).open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    return digest.hexdigest()
+
+
+def _matches(named: Path) -> list[Path]:
+    if named.is_dir():
+        return [named]
+
+    # A folder that exists is meant as written, even with brackets in its name.
+    base = next(parent for parent in named.parents if parent.is_dir())
+    pattern = str(named.relative_to(base))
+    if not glob.has_magic(pattern):
+        near = (
+            suggestion(named.name, (entry.name for entry in base.iterdir())) if base == named.parent else ""
+        )
+        raise InputError(f"{named}: no such file or folder.{near}")
+
+    matches = [Path(match) for match in glob.glob(pattern, root_dir=base, recursive=True)]  # noqa: PTH207
+    if kept := [base / match for match in matches if not any(map(_LITTER.fullmatch, match.parts))]:
+        return kept
+    raise InputError(f"{named}: no file matches this pattern.")
+
+
+def _files_of(match: Path) -> list[Path]:
+    if not match.is_dir():
+        return [match]
+    files = list(_walk(match, frozenset()))
+    data = [file for file in files if not _PAPERWORK.fullmatch(file.name)]
+    return data if any(holds_records(file.name) for file in data) else files
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:  # a link back up the tree
+        return
+    for entry in folder.iterdir():
+        if _LITTER.fullmatch(entry.name):
+            continue
+        if entry.is_dir():
+            yield from _walk(entry, above | {real})
+        elif entry.is_file():
+            yield entry
+        elif not entry.exists():
+            raise InputError(
+                f"{entry}: a link to a file that is missing. Restore the file, or remove the link."
+            )
+
+
+def _order(path: Path) -> tuple[list[list[str | int]], str]:
+    """By name, with numbers by value, so that part-2 comes before part-10."""
+    names = [re.split(r"([0-9]+)", unicodedata.normalize("NFC", part)) for part in path.parts]
+    return [[int(run) if at % 2 else run for at, run in enumerate(name)] for name in names], str(path)

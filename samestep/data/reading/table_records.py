@@ -1,0 +1,143 @@
+"""CSV and TSV records. Every cell stays the text it was."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import NamedTuple
+
+from samestep.data.reading.file import File
+from samestep.data.reading.record import (
+    MAX_RECORD_CHARS,
+    MalformedRecord,
+    OnMalformed,
+    Record,
+    field_name,
+    too_long,
+)
+from samestep.data.reading.text import notice, read_text, split_lines
+from samestep.errors import InputError
+
+_DELIMITERS = ",\t;|"
+_SAMPLE_ROWS = 20
+# Fields of the records that samestep reads. They tell a header from a title.
+_TELLING = {"messages", "conversations", "instruction", "endings"}
+_COMMON = {"prompt", "completion", "response", "input", "output", "question", "answer", "context", "text"}
+
+
+class _Header(NamedTuple):
+    row: int  # blank ones count
+    delimiter: str
+    cells: list[str]
+    below: list[list[str]]  # a few rows, none blank
+
+
+def table_records(file: File, on_malformed: OnMalformed, field: str | None) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_CHARS))
+    pieces = read_text(file)
+    start = next(pieces, "")
+    if not (header := _find_header(start, field)):
+        return
+
+    names = [field_name(cell) for cell in header.cells]
+    # As typed by hand: a space after every comma, in every row.
+    spaced = all(cell.startswith(" ") for row in [header.cells, *header.below] for cell in row[1:])
+    lines = _Lines(split_lines(chain([start], pieces), file.name), file.name)
+    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced and len(names) > 1)
+
+    if any(map(_filled, islice(rows, header.row))):
+        notice(f"{file.name}: the header is taken to be line {rows.line_num + 1}; what is above is left out.")
+    where = lines.start_row()
+    names = [field_name(cell) for cell in next(rows)]
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise InputError(f"{where}: two columns are named `{twice}`. Rename one.")
+
+    width = max(at for at, name in enumerate(names, start=1) if name)
+    rows = csv.reader(lines, rows.dialect, strict=True)
+    while True:
+        where = lines.start_row()
+        try:
+            cells = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            # After a stray quote nothing says where the next record starts, so it cannot be skipped.
+            raise InputError(
+                f"{where}: not valid CSV ({error}). Put quotes around a cell that holds quotes or line "
+                "breaks, and double the quotes inside it."
+            ) from None
+
+        if not _filled(cells) or (width > 1 and cells == header.cells):  # joined files repeat the header
+            continue
+        if len(cells) < width or _filled(cells[len(names) :]):
+            problem = (
+                f"{len(cells)} cells, but the header has {len(names)}. Add the missing ones, or put quotes "
+                f"around a cell that holds {header.delimiter!r}."
+            )
+            on_malformed(MalformedRecord(where, problem))
+        else:
+            yield Record({name: cell for name, cell in zip(names, cells, strict=False) if name}, where, True)
+
+
+class _Lines:
+    """Lines for the csv module, counted, and refused once a row outgrows the limit."""
+
+    def __init__(self, lines: Iterator[str], name: str) -> None:
+        self._lines = lines
+        self._name = name
+        self._count = 0
+        self.start_row()
+
+    def start_row(self) -> str:
+        self._where, self._size = f"{self._name}, line {self._count + 1}", 0
+        return self._where
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        line = next(self._lines) + "\n"
+        self._count += 1
+        self._size += len(line)
+        if self._size > MAX_RECORD_CHARS:
+            raise too_long(self._where)
+        return line
+
+
+def _find_header(start: str, field: str | None) -> _Header | None:
+    """The first row that names known fields; else the first that is as full as those below it."""
+    candidates = sorted(
+        (header for delimiter in _DELIMITERS for header in _candidates(start, delimiter)),
+        key=lambda header: (header.row, -_filled(header.cells)),
+    )
+    telling = {field_name(field)} if field else _TELLING
+    known = [
+        h
+        for h in candidates
+        if (names := set(map(field_name, h.cells))) & telling or len(names & _COMMON) > 1
+    ]
+    # A title can be one of those words too.
+    fitting = (header for header in known if _filled(header.cells) > 1 or _fits(header))
+    full = (header for header in candidates if _filled(header.cells) > 1 and _fits(header))
+    return next(chain(fitting, known, full, candidates), None)
+
+
+def _candidates(start: str, delimiter: str) -> Iterator[_Header]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        rows.extend(islice(csv.reader(io.StringIO(start), delimiter=delimiter), _SAMPLE_ROWS))
+    for at, cells in enumerate(rows):
+        if _filled(cells):
+            yield _Header(at, delimiter, cells, [row for row in rows[at + 1 :] if _filled(row)])
+
+
+def _fits(header: _Header) -> bool:
+    """Whether most rows below have the header's shape. One column may lack a name, as an index does."""
+    named = _filled(header.cells) + (not header.cells[0].strip())
+    alike = sum(len(row) >= named >= _filled(row) for row in header.below)
+    return 2 * alike >= len(header.below)
+
+
+def _filled(cells: Iterable[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
