@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-GPT2_FINGERPRINT = "GPT2FP"
+GPT2_FINGERPRINT = "bd482fd8e6ef895d175812298dd3b3dc"
 
 # Releases of Transformers spell one normalizer or pre-tokenizer in several ways, so these two are known by
 # what they do to texts.
 _PROBES = (
     "The quick brown Fox's DOG'S camelCase snake_case isn't 1234567 3.14, x86-64 a/b (c)... $5!?",
     "  two  spaces   three\tTab\t\tx\n\nline \n indented\r\n        eight.\n/path  ",
-    " caf\u00e9 cafe\u0301 \u00c9\u00df \ufb01 \uff21\uff11 \u00bd\u00a0\u200b\u2581\u2028\u0007\u201cq\u201d",
+    " caf\u00e9 cafe\u0301 \u00c9\u00df \ufb01 "
+    "\uff21\uff11 \u00bd\u00a0\u200b\u2581\u2028\u0007\u201cq\u201d",
     "\n\u4f60\u597d\uff0c\u4e16\u754c\u3002\u3053\u3093\u306b\u3061\u306f \ud55c\uad6d \u041c\u0438\u0440 "
     "\u0633\u0644\u0627\u0645 \u0939\u093f\u0902\u0926\u0940 \U0001f642\U0001f44d\U0001f3fd\n",
 )
