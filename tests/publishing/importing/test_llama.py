@@ -1,8 +1,8 @@
 import pytest
 import torch
-from samestep.data.tokenizers import load_tokenizer
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from samestep.data.tokenizers import load_tokenizer
 from samestep.errors import InputError
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_model
-from samestep.data.tokenizers import load_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from samestep.cli import main
+from samestep.data.tokenizers import load_tokenizer
 from samestep.errors import InputError
 from samestep.publishing.importing import import_checkpoint
 from tests.publishing.importing.reference import GPT, GPTConfig

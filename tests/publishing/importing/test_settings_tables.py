@@ -21,7 +21,7 @@ def column(heading, index):
 
 @pytest.mark.parametrize("heading", ["nanoGPT's settings", "The Trainer's settings", "PEFT's settings"])
 def test_every_key_and_value_in_the_tables_makes_a_recipe(heading):
-    keys = {key for key, _, _ in keys_of(Recipe)}
+    keys = {key for key, *_ in keys_of(Recipe)}
     for word in column(heading, 1):
         if "=" in word:
             assert set(load_recipe({}, [word]).model.config) <= set(GPT2Config().to_dict())
