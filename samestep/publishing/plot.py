@@ -70,7 +70,7 @@ def _names(runs: Sequence[RunFolder]) -> list[str]:
     names = []
     for parts in paths:
         depth = 1
-        while sum(other[-depth:] == parts[-depth:] for other in paths) > 1:
+        while depth < len(parts) and sum(other[-depth:] == parts[-depth:] for other in paths) > 1:
             depth += 1
         names.append(str(Path(*parts[-depth:])))
     return names

@@ -18,6 +18,7 @@ DASHES = ("-", "--", ":", "-.")
 MARKERS = "os^Dv<>P"
 INK, FAINT = "#374151", "#e5e7eb"
 MAX_MARKERS = 40
+NOISY = ("loss", "grad_norm")
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,10 @@ class Panel:
 def draw(runs: Sequence[Series], x_key: str) -> Figure:
     """The panels that have data: the loss on top, the others in rows below."""
     keys = list(dict.fromkeys(key for run in runs for line in run.lines for key in line))
-    curves = {key: [curve(run.lines, x_key, key) for run in runs] for key in keys if _is_drawn(key, keys)}
-    curves = {key: each for key, each in curves.items() if any(each)}
     loss, *others = _panels(keys)
+    drawn = [key for panel in (loss, *others) for key in panel.metrics]
+    curves = {key: [curve(run.lines, x_key, key) for run in runs] for key in drawn}
+    curves = {key: each for key, each in curves.items() if any(each)}
     panels = [loss, *(panel for panel in others if panel.metrics.keys() & curves.keys())]
 
     figure = _figure(len(panels))
@@ -69,10 +71,6 @@ def _panels(keys: Sequence[str]) -> list[Panel]:
         Panel("Learning rate", {"lr": ""}),
         Panel("Gradient norm", {"grad_norm": ""}),
     ]
-
-
-def _is_drawn(key: str, keys: Sequence[str]) -> bool:
-    return any(key in panel.metrics for panel in _panels(keys))
 
 
 def _figure(panels: int) -> Figure:
@@ -114,9 +112,6 @@ def _draw_panel(axes: Axes, panel: Panel, curves: dict[str, list[Curve]], colour
     if any(panel.metrics.values()):
         _legend(axes, handles, labels, loc="best", ncols=1 + len(labels) // 7, fontsize=9)
     _scale(axes, panel, [one for each in curves.values() for one in each if one])
-
-
-NOISY = ("loss", "grad_norm")
 
 
 def _draw_curve(axes: Axes, raw: Curve, look: dict[str, Any], *, noisy: bool) -> None:

@@ -25,7 +25,11 @@ def check_trackers(recipe: Recipe) -> None:
 
 
 class Trackers:
-    """Every tracker that the recipe turns on. No method raises, and only `close` waits."""
+    """Every tracker that the recipe turns on. No method raises, and only `close` waits.
+
+    Make it once `run.json` is written and the metrics are cut back to the step that the run resumes from.
+    Accelerate's trackers need its state, so an `Accelerator` must exist from then until `close`.
+    """
 
     def __init__(self, recipe: Recipe, run: RunFolder) -> None:
         self._feeds: list[Feed] = []

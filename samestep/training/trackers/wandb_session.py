@@ -24,9 +24,9 @@ class Session:
         self._teardown = wandb.teardown
         self._owned = "WANDB_SERVICE" not in os.environ
 
-        # These have no setting, only a variable. Unset, tables and logs pile up in the home folder.
-        wanted = {"WANDB_ERROR_REPORTING": "false"}
-        if folder:
+        # Unless it is silent, `login` asks the server for a name to greet.
+        wanted = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+        if folder:  # these have no setting; unset, tables and logs pile up in the home folder
             wanted |= {"WANDB_DATA_DIR": str(folder / "data"), "WANDB_CACHE_DIR": str(folder / "cache")}
         self._variables = {name: value for name, value in wanted.items() if name not in os.environ}
         os.environ.update(self._variables)
@@ -46,6 +46,7 @@ class Session:
                     if child.name() == SERVICE_NAME:
                         child.kill()
                         child.wait(TEARDOWN_SECONDS)
+            os.environ.pop("WANDB_SERVICE", None)  # or the next run would look for the dead service
 
     def end(self) -> None:
         try:

@@ -27,7 +27,11 @@ def check_wandb(section: Wandb) -> None:
     session = Session()
     try:
         wandb.Settings(project=section.project, run_tags=section.tags)
-        ready = _mode(section) in ("offline", "disabled") or wandb.login(prompt=False, verify=False)
+        ready = (
+            _mode(section) in ("offline", "disabled")
+            or wandb.run is not None  # beside a run of the caller's, `login` is always false
+            or wandb.login(prompt=False, verify=False)
+        )
     except (wandb.Error, ValueError) as error:
         reason = error.errors()[0]["msg"] if hasattr(error, "errors") else first_line(error)
         raise InputError(f"wandb: {reason.removeprefix('Value error, ').rstrip('.')}.") from None
