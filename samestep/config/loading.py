@@ -4,11 +4,12 @@ import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
 from samestep.config.bundled import recipes
+from samestep.config.keys import explain, keys_of
 from samestep.config.recipe import Recipe
 from samestep.config.section import Section
 from samestep.config.training import LENGTH_KEYS
@@ -19,6 +20,7 @@ RecipeLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Recipe | No
 Overrides: TypeAlias = Sequence[str] | Mapping[str, Any]
 
 MAX_RECIPE_BYTES = 1 << 20
+_FIELDS = {key: field for key, field, _ in keys_of(Recipe)}
 
 
 def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
@@ -32,7 +34,7 @@ def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
     elif isinstance(recipe, Mapping):
         tree = copy.deepcopy(dict(recipe))
     else:
-        path = _locate(os.fspath(recipe or "quickstart"))
+        path = _locate("quickstart" if recipe is None else os.fspath(recipe))
         tree = {"run_dir": f"runs/{path.stem}", **_read(path)}
 
     changes = list(_parse(overrides))
@@ -44,16 +46,18 @@ def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
     try:
         return Recipe.model_validate(_tidied(tree, Recipe))
     except ValidationError as error:
-        raise InputError(_explain(error)) from None
+        raise InputError(explain(error)) from None
 
 
 def _locate(name: str) -> Path:
-    if (path := Path(name).expanduser()).is_file():
+    if os.path.isfile(path := Path(name).expanduser()):  # noqa: PTH113 (Path's raises on a name too long)
         return path
-    bundled = {entry.name: entry.path for entry in recipes() if entry.kind == "recipe"}
-    if name in bundled:
-        return bundled[name]
-    raise InputError(f"{name} is neither a recipe file nor a bundled recipe.{suggestion(name, bundled)}")
+    if found := [entry.path for entry in recipes() if entry.name == name]:
+        return found[0]
+
+    bundled = [entry.name for entry in recipes() if entry.kind == "recipe"]
+    hint = suggestion(path.stem, bundled) or " `samestep recipes` lists those."
+    raise InputError(f"{name or 'an empty name'} is neither a recipe file nor a bundled recipe.{hint}")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -65,6 +69,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {error.strerror}.") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path}: a recipe is a YAML mapping. `samestep recipes quickstart` prints one.")
+    if "distributed_type" in tree:
+        raise InputError(f"{path} is a layout, not a recipe. It goes to `accelerate launch --config_file`.")
     return tree
 
 
@@ -76,7 +82,17 @@ def _parse(overrides: Overrides) -> Iterator[tuple[str, Any]]:
         key, equals, text = word.partition("=")
         if not equals or not key:
             raise InputError(f"{word}: an override is written key=value, as in optim.lr=3e-4.")
-        yield key, parse_yaml(text, word)
+        if not text.strip():  # most often a shell variable that is not set
+            raise InputError(f"{word} has no value. To unset the key, write {key}=null.")
+
+        value = parse_yaml(text, word)
+        # A commit such as 12e45 or a name such as 1.10 would not survive as a number.
+        yield key, text.strip() if type(value) is float and _takes_text(key) else value
+
+
+def _takes_text(key: str) -> bool:
+    field = _FIELDS.get(key)
+    return field is not None and field.annotation in (str, str | None)
 
 
 def _sets_length(key: str, value: Any) -> bool:
@@ -87,7 +103,8 @@ def _sets_length(key: str, value: Any) -> bool:
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key. A mapping given for a section changes only the keys it names."""
-    if isinstance(value, dict) and key in _sections(Recipe):
+    field = _FIELDS.get(key)
+    if isinstance(value, dict) and field and isinstance(field.default, Section):
         for name, inner in value.items():
             _assign(tree, f"{key}.{name}", inner)
         return
@@ -122,39 +139,3 @@ def _sections(section: type[Section]) -> dict[str, type[Section]]:
         for name, field in section.model_fields.items()
         if isinstance(field.default, Section)
     }
-
-
-def keys_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, type[Section], str]]:
-    """Every dotted key under `section`, with the section that declares it and its name there."""
-    for name, field in section.model_fields.items():
-        yield prefix + name, section, name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from keys_of(kind, f"{prefix}{name}.")
-
-
-def _explain(error: ValidationError) -> str:
-    known = [key for key, _, _ in keys_of(Recipe)]
-    problems = error.errors()
-    first = problems[0]
-    names = [part for part in first["loc"] if isinstance(part, str)]
-
-    if first["type"] == "extra_forbidden":
-        key = ".".join(names)
-        siblings = [other for other in known if other.rpartition(".")[0] == key.rpartition(".")[0]]
-        namesakes = [other for other in known if other.endswith(f".{names[-1]}")]
-        hint = suggestion(key, namesakes) or suggestion(key, siblings) or suggestion(key, known)
-        return f"{key}: unknown key.{hint or ''.join(f' Did you mean {other}?' for other in namesakes[:1])}"
-
-    # A union adds the name of each alternative to the location, and reports each apart.
-    while names and ".".join(names) not in known:
-        names.pop()
-    related = [
-        p for p in problems if [part for part in p["loc"] if isinstance(part, str)][: len(names)] == names
-    ]
-    reasons = dict.fromkeys(
-        problem["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable")[0]
-        for problem in related
-    )
-    found = "" if isinstance(first["input"], dict) else f", not {first['input']!r}"
-    return f"{'.'.join(names) or 'recipe'}: {' or '.join(reasons)}{found}."
