@@ -1,4 +1,6 @@
 import dataclasses
+import functools
+import operator
 import re
 from pathlib import Path
 
@@ -6,7 +8,6 @@ import pytest
 from transformers import GPT2Config, TrainingArguments
 
 from samestep.config import Recipe, load_recipe
-from samestep.config.loading import keys_of
 
 PAGE = (Path(__file__).parents[3] / "docs" / "moving.md").read_text(encoding="utf-8")
 
@@ -21,12 +22,11 @@ def column(heading, index):
 
 @pytest.mark.parametrize("heading", ["nanoGPT's settings", "The Trainer's settings", "PEFT's settings"])
 def test_every_key_and_value_in_the_tables_makes_a_recipe(heading):
-    keys = {key for key, *_ in keys_of(Recipe)}
     for word in column(heading, 1):
         if "=" in word:
             assert set(load_recipe({}, [word]).model.config) <= set(GPT2Config().to_dict())
         else:
-            assert word in keys
+            functools.reduce(operator.getitem, word.split("."), Recipe().model_dump())
 
 
 def test_every_trainer_setting_exists():
