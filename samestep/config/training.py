@@ -10,6 +10,17 @@ LENGTH_KEYS = ("steps", "epochs", "tokens")
 BelowOne = Annotated[Number, Field(lt=1)]
 
 
+class Init(Section):
+    """From scratch: changes to the architecture's own initialisation."""
+
+    embedding_std: Positive | None = None
+    """The standard deviation of the token and position embeddings, and of a head tied to them."""
+    matrix_std: Positive | None = None
+    """The standard deviation of the matrices in the blocks, other than their output projections."""
+    zero_output_projections: bool = False
+    """Start the last matrix of each attention and MLP at zero, so that each block starts as the identity."""
+
+
 class Model(Section):
     """The model: pretrained, or an architecture to train from scratch."""
 
@@ -21,6 +32,7 @@ class Model(Section):
     """From scratch: the `model_type` of a Transformers causal language model."""
     config: dict[str, Any] = Field(default_factory=dict)
     """That architecture's own keys, such as `n_layer`. They also override a pretrained model's."""
+    init: Init = Init()
 
 
 class Train(Section):
@@ -35,11 +47,11 @@ class Train(Section):
     batch_tokens: Count = 524_288
     """Tokens in an optimizer step, over all processes: a multiple of `data.seq_len`."""
     micro_batch_size: Count | Literal["auto"] = "auto"
-    """Rows a process takes at once. It changes speed and memory, never the step."""
+    """The most rows a process takes at once. It changes speed and memory, never the step."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` follows the layout, then takes the best device present."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The precision of the arithmetic; trained weights stay fp32. `auto` follows the layout, then the device."""
+    """Of the arithmetic; trained weights stay fp32. `auto` follows the layout, then the device."""
     compile: bool | Literal["auto"] = "auto"
     """Use `torch.compile`. `auto` does so where the run is long enough to repay it."""
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
@@ -65,11 +77,24 @@ class Train(Section):
         return self
 
 
+class Muon(Section):
+    """`muon`: the update of the blocks' matrices. All other parameters use AdamW's keys."""
+
+    lr: Number = 0.02
+    """The peak learning rate of the matrices. It follows the same schedule as `optim.lr`."""
+    momentum: BelowOne = 0.95
+    """The decay of the Nesterov momentum."""
+    weight_decay: Number = 0.0
+    """Decoupled weight decay on the matrices, which `optim.weight_decay` does not reach."""
+    iterations: Annotated[Count, Field(le=20)] = 5
+    """Newton-Schulz iterations. Fewer are faster, and orthogonalise less exactly."""
+
+
 class Optim(Section):
     """The optimizer."""
 
-    name: Literal["adamw"] = "adamw"
-    """The update rule."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """The update rule: AdamW, or Muon for the blocks' matrices and AdamW for the rest."""
     lr: Number = 6e-4
     """The peak learning rate."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
@@ -82,6 +107,7 @@ class Optim(Section):
     """The greatest norm of a step's whole gradient; 0 or null for no clipping."""
     implementation: Literal["auto", "torch", "deepspeed"] = "auto"
     """Whose fused kernel. `auto` is DeepSpeed's on CUDA where it builds, else torch's."""
+    muon: Muon = Muon()
 
 
 class Schedule(Section):

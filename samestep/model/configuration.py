@@ -1,0 +1,103 @@
+"""From a recipe's `model` section to a checked Transformers config."""
+
+import inspect
+import re
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from samestep.config import Recipe
+from samestep.data.tokenizers import Tokenizer
+from samestep.errors import InputError, suggestion
+from samestep.model.anatomy import context_of
+from samestep.model.pretrained import Pretrained
+
+_DROPOUT_KEY = re.compile("dropout|pdrop|layerdrop")
+# Keys that published configs still use, and their place in `rope_parameters`.
+_ROTARY_KEYS = {
+    "rope_theta": "rope_theta",
+    "rotary_emb_base": "rope_theta",
+    "rotary_pct": "partial_rotary_factor",
+}
+
+
+def model_config(recipe: Recipe, tokenizer: Tokenizer, pretrained: Pretrained | None) -> PreTrainedConfig:
+    if pretrained:
+        base = pretrained.config()
+        _require_causal(base.model_type, "model.pretrained")
+        defaults = base.to_dict()
+    else:
+        _require_causal(recipe.model.arch, "model.arch")
+        base = CONFIG_MAPPING[recipe.model.arch]()
+        defaults = _scratch_defaults(base, tokenizer, recipe.data.seq_len)
+
+    keys = defaults | _checked_keys(recipe.model.config, base)
+    try:
+        config = type(base).from_dict(keys)
+    except Exception as error:  # a config's validation raises kinds of its own
+        raise InputError(f"model.config: {' '.join(str(error).split())}") from None
+
+    config.dtype = torch.float32
+    _require_fit(config, tokenizer, recipe.data.seq_len)
+    return config
+
+
+def without_dropout(config: PreTrainedConfig) -> dict[str, float]:
+    """The keys that turn every dropout of this architecture off."""
+    settings = config.to_dict().items()
+    return {key: 0.0 for key, value in settings if _DROPOUT_KEY.search(key) and isinstance(value, float)}
+
+
+def _require_causal(arch: str, key: str) -> None:
+    if arch not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        hint = suggestion(arch, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        raise InputError(f"{key}: {arch} is not a causal language model that Transformers knows.{hint}")
+
+
+def _scratch_defaults(base: PreTrainedConfig, tokenizer: Tokenizer, seq_len: int) -> dict[str, Any]:
+    stock = tokenizer.hf()
+    defaults: dict[str, Any] = {
+        "vocab_size": tokenizer.vocab_size,
+        "bos_token_id": stock.bos_token_id,
+        "eos_token_id": stock.eos_token_id,
+        "pad_token_id": None,  # the embedding of a padding id never trains, and it is often the end token too
+        **without_dropout(base),
+    }
+    if (context_of(base) or seq_len) < seq_len:
+        defaults[base.attribute_map.get("max_position_embeddings", "max_position_embeddings")] = seq_len
+    return defaults
+
+
+def _checked_keys(given: dict[str, Any], base: PreTrainedConfig) -> dict[str, Any]:
+    """Transformers accepts any key and ignores the unknown ones."""
+    fields = {*type(base)().to_dict(), *inspect.signature(type(base)).parameters} - {"kwargs"}
+    rotary = getattr(base, "rope_parameters", None) or {}
+
+    keys: dict[str, Any] = {}
+    for key, value in given.items():
+        if key in _ROTARY_KEYS and _ROTARY_KEYS[key] in rotary:
+            keys["rope_parameters"] = keys.get("rope_parameters", rotary) | {_ROTARY_KEYS[key]: value}
+        elif key in fields or key in base.attribute_map:
+            name = base.attribute_map.get(key, key)
+            wants_float = isinstance(getattr(base, name, None), float) and type(value) is int
+            keys[name] = float(value) if wants_float else value
+        else:
+            hint = suggestion(key, [*fields, *base.attribute_map])
+            raise InputError(f"model.config.{key}: {base.model_type} has no such key.{hint}")
+    return keys
+
+
+def _require_fit(config: PreTrainedConfig, tokenizer: Tokenizer, seq_len: int) -> None:
+    if (vocabulary := config.get_text_config().vocab_size) < tokenizer.vocab_size:
+        raise InputError(
+            f"tokenizer: {tokenizer.name} has {tokenizer.vocab_size:,} tokens, but the model's vocab_size is "
+            f"{vocabulary:,}. Use the model's own tokenizer or, from scratch, leave vocab_size unset."
+        )
+    if (context := context_of(config)) and context < seq_len:
+        key = config.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+        raise InputError(
+            f"data.seq_len: {seq_len} is longer than the model's context of {context}. Shorten it or, from "
+            f"scratch, raise model.config.{key}."
+        )

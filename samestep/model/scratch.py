@@ -1,0 +1,82 @@
+"""Initial weights that depend on the seed and a module's name, drawn on the CPU a module at a time."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from samestep.config.training import Init
+from samestep.errors import InputError
+from samestep.model.anatomy import blocks_of, is_output_projection, owner_of
+from samestep.model.seeds import seed_for
+
+
+@contextmanager
+def drawing(seed: int, name: str) -> Iterator[None]:
+    """Seed the CPU's generator for one module, and put its state back afterwards."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed_for(seed, name))
+        yield
+
+
+class Scratch:
+    """Draws a whole block together, since an architecture's rules for a layer can depend on its parent."""
+
+    def __init__(self, skeleton: PreTrainedModel, init: Init, seed: int) -> None:
+        self._skeleton = skeleton
+        self._init = init
+        self._seed = seed
+        self._blocks_name, self._blocks = blocks_of(skeleton)
+        self._drawn: dict[str, Tensor] = {}
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._drawn:
+            self._drawn = self._draw(self._unit_of(name))
+        return self._drawn.pop(name)
+
+    def _unit_of(self, name: str) -> str:
+        if name.startswith(prefix := f"{self._blocks_name}."):
+            return prefix + name.removeprefix(prefix).partition(".")[0]
+        return name.rpartition(".")[0]
+
+    def _draw(self, unit_name: str) -> dict[str, Tensor]:
+        unit = copy.deepcopy(self._skeleton.get_submodule(unit_name))
+        for module in unit.modules():
+            for name, blank in list(module.named_parameters(recurse=False)):
+                setattr(module, name, nn.Parameter(torch.full(blank.shape, math.nan)))
+
+        with drawing(self._seed, unit_name):
+            unit.apply(self._initialise)  # children first, as Transformers does
+            drawn = unit.state_dict(prefix=f"{unit_name}." if unit_name else "")
+            for name, tensor in drawn.items():
+                self._adjust(name, tensor)
+                if tensor.isnan().any():
+                    raise InputError(
+                        f"model.arch: {self._skeleton.config.model_type} has no rule to initialise {name}. "
+                        "Build the model with Transformers, save it, and name that as model.pretrained."
+                    )
+        return drawn
+
+    def _initialise(self, module: nn.Module) -> None:
+        self._skeleton._init_weights(module)
+        left_out = any(tensor.isnan().any() for tensor in module.parameters(recurse=False))
+        if left_out and hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+
+    def _adjust(self, name: str, tensor: Tensor) -> None:
+        init, config = self._init, self._skeleton.config
+        in_block = tensor.ndim >= 2 and name.startswith(f"{self._blocks_name}.")
+
+        if in_block and is_output_projection(name):
+            if init.zero_output_projections:
+                tensor.zero_()
+            elif config.model_type == "gpt2":  # stated here, so that no version of Transformers can skip it
+                tensor.normal_(std=config.initializer_range / math.sqrt(2 * len(self._blocks)))
+        elif in_block and init.matrix_std:
+            tensor.normal_(std=init.matrix_std)
+        elif init.embedding_std and isinstance(owner_of(self._skeleton, name), nn.Embedding):
+            tensor.normal_(std=init.embedding_std)

@@ -1,0 +1,102 @@
+"""Choosing the parameters that train: all of them, the biases, or LoRA adapters."""
+
+import math
+import re
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from samestep.config.training import Tuning
+from samestep.errors import InputError, suggestion
+from samestep.model.anatomy import LINEAR
+from samestep.model.scratch import drawing
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+
+def apply_tuning(skeleton: PreTrainedModel, tuning: Tuning) -> None:
+    """Freeze what does not train, and add any adapters."""
+    if tuning.method == "bias":
+        chosen = _biases(skeleton, tuning.pattern)
+        for name, parameter in skeleton.named_parameters():
+            parameter.requires_grad_(name in chosen)
+    elif tuning.method == "lora":
+        from peft import inject_adapter_in_model
+
+        inject_adapter_in_model(lora_config(skeleton, tuning), skeleton, low_cpu_mem_usage=True)
+
+
+def lora_config(skeleton: PreTrainedModel, tuning: Tuning) -> "LoraConfig":
+    from peft import LoraConfig
+
+    layers = _adapted_layers(skeleton, tuning.targets)
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=tuning.rank,
+        lora_alpha=tuning.alpha,
+        lora_dropout=tuning.dropout,
+        target_modules=list(layers),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+    )
+
+
+def stock_name(name: str) -> str:
+    """A parameter's name in the model without adapters."""
+    return name.replace(".base_layer.", ".")
+
+
+def adapter_names(name: str) -> tuple[str, str]:
+    """The names that the two adapter matrices of the stock weight `name` would have."""
+    layer = name.removesuffix(".weight")
+    return f"{layer}.lora_A.default.weight", f"{layer}.lora_B.default.weight"
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
+
+
+def initial_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """As PEFT starts one: the product of the two matrices is zero."""
+    weight = torch.zeros(shape)
+    if ".lora_A." in name:
+        with drawing(seed, name):
+            nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
+    return weight
+
+
+def _biases(skeleton: PreTrainedModel, pattern: str | None) -> set[str]:
+    biases = [name for name, _ in skeleton.named_parameters() if name.rpartition(".")[2] == "bias"]
+    if not biases:
+        raise InputError(
+            f"tuning.method: this {skeleton.config.model_type} model has no biases to train. Use lora or full."
+        )
+    try:
+        chosen = {name for name in biases if re.search(pattern or "", name)}
+    except re.error as error:
+        raise InputError(f"tuning.pattern: {pattern!r} is no regular expression: {error}.") from None
+    if not chosen:
+        raise InputError(f"tuning.pattern: {pattern!r} matches no bias. They have names such as {biases[0]}.")
+    return chosen
+
+
+def _adapted_layers(skeleton: PreTrainedModel, targets: list[str]) -> dict[str, nn.Module]:
+    head = skeleton.get_output_embeddings()
+    layers = {
+        name: layer for name, layer in skeleton.named_modules() if type(layer) in LINEAR and layer is not head
+    }
+
+    def matches(name: str, target: str) -> bool:
+        return name == target or name.endswith(f".{target}")
+
+    for target in targets:
+        if not any(matches(name, target) for name in layers):
+            known = sorted({name.rpartition(".")[2] for name in layers})
+            raise InputError(
+                f"tuning.targets: {target} is none of this model's linear layers ({', '.join(known)})."
+                f"{suggestion(target, known)}"
+            )
+    return {name: layers[name] for name in layers if not targets or any(matches(name, t) for t in targets)}
