@@ -1,6 +1,5 @@
 """Entries of the chat cache: folders of flat arrays, named by what they were made from."""
 
-import errno
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
-from samestep.errors import InputError
+from samestep.data.locking import locked
 from samestep.files import cache_folder, replacing, require_writable, write_json
 
 # Raise it with any change to how records become rows. Each version has a folder to itself.
@@ -40,22 +38,14 @@ def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> Entry:
         return entry
 
     require_writable(folder.parent, "SAMESTEP_CACHE")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
+    with locked(folder):
         if entry := _whole(folder):
             return entry
-        try:
-            with replacing(folder) as draft:
-                draft.mkdir()
-                facts = build(draft)
-                sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-                write_json(draft / _INDEX, {"format_version": FORMAT_VERSION, "sizes": sizes, "facts": facts})
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise InputError(
-                f"no room for tokenized data in {folder.parent}. Free some, or set SAMESTEP_CACHE."
-            ) from None
+        with replacing(folder) as draft:
+            draft.mkdir()
+            facts = build(draft)
+            sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
+            write_json(draft / _INDEX, {"format_version": FORMAT_VERSION, "sizes": sizes, "facts": facts})
     return Entry(folder, facts)
 
 

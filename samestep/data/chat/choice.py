@@ -1,6 +1,6 @@
 """Which chat template a run uses."""
 
-import copy
+from dataclasses import replace
 from pathlib import Path
 
 from samestep.data.chat.template import Refused, Template
@@ -21,12 +21,13 @@ def choose_template(tokenizer: Tokenizer, spec: str | None) -> tuple[Tokenizer, 
                 f"tokenizer: {tokenizer.name} has no chat template, and no end-of-text token to end a reply "
                 "with. Choose another, such as bytes."
             )
-        notes.append(f"The tokenizer has no chat template, so `plain` is used and exported. {_KEY} sets another.")
+        notes.append(
+            f"the tokenizer has no chat template, so `plain` is used and exported; {_KEY} sets another"
+        )
 
     if not is_own:
-        stock = copy.deepcopy(stock)
         stock.chat_template = _text_of(spec or "plain")
-        tokenizer = from_transformers(stock, tokenizer.name)
+        tokenizer = replace(tokenizer, files=from_transformers(stock, tokenizer.name).files)
 
     try:
         template = Template(stock)
@@ -44,7 +45,7 @@ def choose_template(tokenizer: Tokenizer, spec: str | None) -> tuple[Tokenizer, 
                 f"{_KEY}: this template {problem}, so the model could never stop. End each reply with "
                 "{{ eos_token }}, as `plain` does, or choose a tokenizer that has the token."
             )
-        notes.append(f"The chat template {problem}, so the model will not learn to stop. Try {_KEY}=plain.")
+        notes.append(f"the chat template {problem}, so the model will not learn to stop; try {_KEY}=plain")
     return tokenizer, template, notes
 
 

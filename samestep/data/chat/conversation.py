@@ -152,7 +152,11 @@ def _content(value: Any, role: str, name: str) -> str:
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and str(part.get("type")).endswith("text") and isinstance(part.get("text"), str)
+    return (
+        isinstance(part, dict)
+        and str(part.get("type")).endswith("text")
+        and isinstance(part.get("text"), str)
+    )
 
 
 def _call(value: Any, name: str) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """From conversations to examples: ids, and which of them are trained."""
 
-import os
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from samestep.data.chat.conversation import Conversation
 from samestep.data.chat.rendering import Dropped, Rendering, render
 from samestep.data.chat.template import Template
+from samestep.data.fingerprints import fingerprint_of
 
 _CUT_TO_FIT = "cut at a turn, to fit data.seq_len"
 _TOO_LONG = "the first reply ends beyond data.seq_len"
@@ -34,6 +34,11 @@ class Encoder:
         self._tokenizer = tokenizer = template.tokenizer
         self._seq_len = seq_len
         self._train_on_prompts = train_on_prompts
+
+        definition = tokenizer.backend_tokenizer.to_str()
+        self.fingerprint = fingerprint_of(
+            definition, tokenizer.chat_template, tokenizer.special_tokens_map, seq_len, train_on_prompts
+        )
 
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         specials = {*added, *tokenizer.all_special_tokens, *template.stop_tokens}
@@ -94,8 +99,6 @@ class Encoder:
         """Each whole text's ids, as `apply_chat_template` gives them, and the tokens of each reply."""
         if not renderings:
             return []
-        if not self._tokenizer.is_fast:
-            return [self._without_offsets(rendering) for rendering in renderings]
 
         batch = self._tokenizer(
             [rendering.text for rendering in renderings],
@@ -106,18 +109,10 @@ class Encoder:
         )
         return [
             (ids, _overlapping(offsets, rendering))
-            for rendering, ids, offsets in zip(renderings, batch["input_ids"], batch["offset_mapping"], strict=True)
+            for rendering, ids, offsets in zip(
+                renderings, batch["input_ids"], batch["offset_mapping"], strict=True
+            )
         ]
-
-    def _without_offsets(self, rendering: Rendering) -> tuple[list[int], _Spans]:
-        def encoded(text: str) -> list[int]:
-            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-        def tokens_before(character: int) -> int:
-            return len(os.path.commonprefix([ids, encoded(rendering.text[:character])]))
-
-        ids = encoded(rendering.text)
-        return ids, [(tokens_before(reply.start), tokens_before(reply.end)) for reply in rendering.replies]
 
 
 def _overlapping(offsets: _Spans, rendering: Rendering) -> _Spans:

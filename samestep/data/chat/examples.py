@@ -19,6 +19,7 @@ class Examples:
     def __init__(self, entry: Entry) -> None:
         self.fingerprint: str = entry.facts["fingerprint"]
         self.hashes = entry.array("hashes.bin", "<u8")  # [examples]: equal for equal examples
+        self.trained_counts = entry.array("trained.bin", "<u4")  # [examples]
         self._tokens = entry.array("tokens.bin", "<u4")
         self._edges = entry.array("edges.bin", "<i8")  # [examples + 1]: where each starts in the tokens
 
@@ -35,20 +36,22 @@ class Examples:
 
 def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, Any]:
     """Write them as they come, and return the entry's facts."""
-    whole, length, trained = hashlib.sha256(), 0, 0
+    whole, length = hashlib.sha256(), 0
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "edges.bin").open("wb") as edges,
         (folder / "hashes.bin").open("wb") as hashes,
+        (folder / "trained.bin").open("wb") as trained,
     ):
         edges.write(bytes(8))
         for example in examples:
             data = (example.ids | example.trained * _TRAINED).astype("<u4").tobytes()
             digest = xxhash.xxh3_64_digest(data)
-            length, trained = length + len(example.ids), trained + int(example.trained.sum())
+            length += len(example.ids)
 
             tokens.write(data)
             edges.write(length.to_bytes(8, "little"))
             hashes.write(digest)
+            trained.write(int(example.trained.sum()).to_bytes(4, "little"))
             whole.update(digest)
-    return {"fingerprint": whole.hexdigest()[:32], "tokens": length, "trained": trained}
+    return {"fingerprint": whole.hexdigest()[:32]}

@@ -30,7 +30,8 @@ class PackedRows:
         self._members = entry.array("members.bin", "<i8")  # the examples of each row in turn
         self._edges = entry.array("edges.bin", "<i8")  # [rows + 1]: where each row starts in the members
         self.example_count = len(self._members)
-        self.fill: float = entry.facts["tokens"] / max(len(self) * seq_len, 1)
+        self.token_count: int = entry.facts["tokens"]
+        self.trained_count: int = entry.facts["trained"]
 
     def __len__(self) -> int:
         return len(self._edges) - 1
@@ -59,14 +60,15 @@ class PackedRows:
         return rows
 
     def _write(self, folder: Path, windows: Iterable[Ids]) -> dict[str, Any]:
-        count = tokens = 0
+        count = tokens = trained = 0
         with (folder / "members.bin").open("wb") as members, (folder / "edges.bin").open("wb") as edges:
             edges.write(bytes(8))
             for window in windows:
                 lengths = self._examples.lengths(window)
                 tokens += int(lengths.sum())
+                trained += int(self._examples.trained_counts[window].sum())
                 for row in pack(lengths.tolist(), self._seq_len):
                     count += len(row)
                     members.write(window[row].astype("<i8").tobytes())
                     edges.write(count.to_bytes(8, "little"))
-        return {"tokens": tokens}
+        return {"tokens": tokens, "trained": trained}

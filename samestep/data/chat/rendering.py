@@ -71,7 +71,9 @@ def _require_whole(template: Template, rendering: Rendering) -> None:
 
     written = {reply.message: text[reply.start : reply.end] for reply in rendering.replies}
     for index, message in enumerate(conversation.messages):
-        if any(call["function"]["name"] not in written.get(index, text) for call in message.get("tool_calls", ())):
+        if any(
+            call["function"]["name"] not in written.get(index, text) for call in message.get("tool_calls", ())
+        ):
             raise Refused("it leaves a tool call out")
 
         # Words that are not there as they were may have been escaped or edited. A mark would survive that.

@@ -32,7 +32,9 @@ def _calls_as_text(conversation: Conversation) -> Conversation:
             earlier = f"{messages.pop()['content']}\n" if previous == "tool" else ""
             messages.append({"role": "user", "content": earlier + result})
         elif "tool_calls" in message:
-            calls = [f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
+            calls = [
+                f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]
+            ]
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             messages.append({**rest, "content": "\n".join(filter(None, [message["content"], *calls]))})
         else:
@@ -49,7 +51,10 @@ def _system_as_user(conversation: Conversation) -> Conversation:
         if role not in ("system", "user"):
             messages.append(message)
         elif previous in ("system", "user") and "system" in (previous, role):
-            messages[-1] = {"role": "user", "content": paragraphs(messages[-1]["content"], message["content"])}
+            messages[-1] = {
+                "role": "user",
+                "content": paragraphs(messages[-1]["content"], message["content"]),
+            }
         else:
             messages.append({**message, "role": "user"})
         previous = role
@@ -69,7 +74,9 @@ def _turns_joined(conversation: Conversation) -> Conversation:
 
 def _opening_removed(conversation: Conversation) -> Conversation:
     system = [message for message in conversation.messages[:1] if message["role"] == "system"]
-    rest = list(dropwhile(lambda message: message["role"] == "assistant", conversation.messages[len(system) :]))
+    rest = list(
+        dropwhile(lambda message: message["role"] == "assistant", conversation.messages[len(system) :])
+    )
     shorter = conversation.with_messages(system + rest)
     return shorter if shorter.replies else conversation
 

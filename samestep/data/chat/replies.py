@@ -23,7 +23,9 @@ class Reply(NamedTuple):
 
 def find_replies(template: Template, conversation: Conversation, text: str) -> Iterator[Reply]:
     """The trained replies in `text`, the conversation's rendering, in order. Raises `Refused`."""
-    for message, start, end in _quoted(template, conversation, text) or _differing(template, conversation, text):
+    for message, start, end in _quoted(template, conversation, text) or _differing(
+        template, conversation, text
+    ):
         if text.endswith(template.lead_in, 0, start):
             start -= len(template.lead_in)
         if text.startswith(template.ending, end):
@@ -31,7 +33,9 @@ def find_replies(template: Template, conversation: Conversation, text: str) -> I
 
         # What follows a call can depend on it, so the difference may run past the turn.
         if "tool_calls" in conversation.messages[message]:
-            stops = [at + len(token) for token in template.stop_tokens if (at := text.find(token, start)) >= 0]
+            stops = [
+                at + len(token) for token in template.stop_tokens if (at := text.find(token, start)) >= 0
+            ]
             end = min(stops, default=end)
         yield Reply(message, start, end)
 

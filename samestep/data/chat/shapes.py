@@ -10,6 +10,7 @@ from samestep.data.chat.conversation import (
     Conversation,
     Malformed,
     Message,
+    as_json,
     fields_of,
     list_of,
     messages_of,
@@ -102,7 +103,11 @@ SHAPES: dict[tuple[str, ...], Callable[[Fields], Dialogues]] = {
     ("prompt", "response"): _prompt_response,
 }
 _OPTIONAL_FIELDS = ("input", "context", "history", "system", "tools", "functions")
-STANDARD_FIELDS = (*dict.fromkeys(name for marks in SHAPES for name in marks), *_OPTIONAL_FIELDS, *MESSAGE_FIELDS)
+STANDARD_FIELDS = (
+    *dict.fromkeys(name for marks in SHAPES for name in marks),
+    *_OPTIONAL_FIELDS,
+    *MESSAGE_FIELDS,
+)
 
 
 def conversations_in(
@@ -116,6 +121,11 @@ def conversations_in(
     if (system := record.text("system")).strip():
         opening = {"role": "system", "content": system}
         dialogues = [messages if opening in messages[:1] else [opening, *messages] for messages in dialogues]
+
+    try:
+        as_json([dialogues, tools]).encode()
+    except UnicodeEncodeError as error:
+        raise Malformed(f"it holds {error.object[error.start]!r}, which is half of a character") from None
     return [Conversation(messages, tools) for messages in dialogues]
 
 

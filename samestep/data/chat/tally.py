@@ -11,7 +11,7 @@ _MOST_REASONS = 50
 class Place(NamedTuple):
     """Where a record lies, without a path: the cache outlives a file's name."""
 
-    file: int  # among the source's files
+    file: int | None  # among the source's files; None on the Hub
     within: str  # what follows the file's name in a message
 
 
@@ -24,7 +24,11 @@ class Tally:
             reason = reason.partition(" (")[0]
         self.reasons.setdefault(reason, [0, *place])[0] += 1
 
+    def include(self, later: "Tally") -> None:
+        for reason, (count, *place) in later.reasons.items():
+            self.reasons.setdefault(reason, [0, *place])[0] += count
+
     def lines(self, labels: Sequence[str]) -> Iterator[str]:
         """A phrase for each reason. `labels` are the names of the source's files."""
         for reason, (count, file, within) in self.reasons.items():
-            yield f"{count:,} {reason} (first at {labels[file]}{within})"
+            yield f"{count:,} {reason} (first at {'' if file is None else labels[file]}{within})"

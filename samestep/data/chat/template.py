@@ -67,7 +67,9 @@ class Template:
     @cached_property
     def stop_tokens(self) -> list[str]:
         """The tokens that end a reply. Some templates end a tool call with one of its own."""
-        after_call = self._tokens_in(self._probe([_QUESTION, _calling(MARK)], [_tool("f")]).partition(MARK)[2])
+        after_call = self._tokens_in(
+            self._probe([_QUESTION, _calling(MARK)], [_tool("f")]).partition(MARK)[2]
+        )
         own = [] if self.end_of_turn in after_call else after_call[-1:]
         return [self.end_of_turn, *own] if self.end_of_turn else []
 
@@ -99,7 +101,10 @@ class Template:
 def _tool(name: str) -> dict[str, Any]:
     properties = {"value": {"type": "string", "description": "A value."}}
     parameters = {"type": "object", "properties": properties, "required": ["value"]}
-    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": "A tool.", "parameters": parameters},
+    }
 
 
 def _calling(value: str) -> Message:

@@ -1,0 +1,78 @@
+"""Show rows of a recipe's first epoch, with the trained tokens marked, and the counts."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from samestep.cli._arguments import add_recipe, recipe_and_overrides
+from samestep.console import say
+
+if TYPE_CHECKING:
+    from samestep.data.inspection import InspectedRow
+
+_GREEN = "\x1b[32m{}\x1b[0m"
+_BRACKETS = "[[{}]]"
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them, not show them
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--rows", type=_count, default=3, metavar="N|all", help="how many rows (default: 3)")
+    parser.add_argument(
+        "--json", action="store_true", help="a line for each row, with input_ids, position_ids and targets"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from samestep.data.inspection import inspect
+
+    inspection = inspect(*recipe_and_overrides(args), rows=args.rows)
+    if args.json:
+        for row in inspection:
+            keys = "position", "source", "length", "input_ids", "position_ids", "targets"
+            print(json.dumps({key: getattr(row, key) for key in keys}))
+        for note in inspection.notes:
+            say(note)
+        return
+
+    coloured = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or os.environ.get("FORCE_COLOR"))
+    mark = _GREEN if coloured else _BRACKETS
+    for row in inspection:
+        _show(row, mark)
+    print(f"{inspection.rows:,} of {inspection.rows_per_epoch:,} rows. {mark.format('This')} is trained.")
+    for note in inspection.notes:
+        print(_printable(note))
+
+
+def _show(row: "InspectedRow", mark: str) -> None:
+    from samestep.data.rows import IGNORE
+
+    trained = sum(target != IGNORE for target in row.targets)
+    padding = len(row.input_ids) - row.length
+    print(
+        f"=== row {row.position} ({row.source}): {row.length:,} tokens, {trained:,} trained, {padding:,} padding"
+    )
+
+    for number, example in enumerate(row.examples()):
+        if number:
+            print("---")
+        text = "".join(
+            (mark if is_trained else "{}").format(_printable(part)) for part, is_trained in example
+        )
+        print(text.rstrip("\n"))
+    print()
+
+
+def _printable(text: str) -> str:
+    text = _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _count(word: str) -> int | None:
+    if word != "all" and not word.isdecimal():
+        raise argparse.ArgumentTypeError(f"should be a whole number or all, not {word}")
+    return None if word == "all" else int(word)

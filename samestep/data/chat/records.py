@@ -1,0 +1,149 @@
+"""From a source's records to its examples, by way of the cache."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from samestep.config.data import Source
+from samestep.data.chat.cache import cached
+from samestep.data.chat.conversation import MESSAGE_FIELDS, Conversation, Malformed
+from samestep.data.chat.encoding import Encoder, Example
+from samestep.data.chat.examples import Examples, write_examples
+from samestep.data.chat.rendering import Dropped
+from samestep.data.chat.shapes import STANDARD_FIELDS, conversations_in
+from samestep.data.chat.tally import Place, Tally
+from samestep.data.fingerprints import file_fact, fingerprint_of
+from samestep.data.progress import progress
+from samestep.data.reading import (
+    MalformedRecord,
+    content_hash,
+    field_name,
+    hub_identity,
+    hub_records,
+    read_records,
+)
+from samestep.errors import InputError, suggestion
+
+_BATCH_CHARACTERS = 1 << 18
+_BATCH_CONVERSATIONS = 512
+
+_Located = tuple[Conversation, Place]
+
+
+class Records:
+    """The records of some of a source's files, or of its Hub data set if there are none."""
+
+    def __init__(self, source: Source, files: Sequence[Path], *, skip_malformed: bool) -> None:
+        self._source = source
+        self._files = files
+        self._skip_malformed = skip_malformed
+        self._labels = [str(path) for path in files] or [str(source.hub)]
+        self._names = _own_names(source)
+
+    def examples(self, encoder: Encoder) -> tuple[Examples, list[str]]:
+        """The examples, and phrases that count what was changed or left out."""
+        # A file's suffixes say how its bytes are read.
+        files = [
+            (file_fact(path, "hash", partial(content_hash, path)), path.suffixes[-2:]) for path in self._files
+        ]
+        content = files or hub_identity(self._source)
+        key = fingerprint_of("examples", content, self._names, encoder.fingerprint, self._skip_malformed)
+
+        def write(folder: Path) -> dict[str, Any]:
+            tally = Tally()
+            return {**write_examples(folder, self._encoded(encoder, tally)), "reasons": tally.reasons}
+
+        entry = cached(key, write)
+        return Examples(entry), list(Tally(entry.facts["reasons"]).lines(self._labels))
+
+    def _encoded(self, encoder: Encoder, total: Tally) -> Iterator[Example]:
+        kept = 0
+        with progress(f"tokenizing {self._source.path or self._source.hub}") as report:
+            for file, label in enumerate(self._labels):
+                tally, before = Tally(), kept
+                for batch in _batches(self._conversations(file, tally)):
+                    conversations, places = zip(*batch, strict=True)
+                    for outcome, place in zip(encoder.encode(conversations), places, strict=True):
+                        if isinstance(outcome, Dropped):
+                            tally.add(f"dropped: {outcome}", place)
+                            continue
+                        for change in outcome.changes:
+                            tally.add(change, place)
+                        kept += 1
+                        yield outcome
+                    report(f"{kept:,} examples")
+
+                if kept == before:
+                    found = "; ".join(tally.lines(self._labels)) or "it has no records"
+                    raise InputError(f"{label} yields no examples: {found}. Correct that, or leave it out.")
+                total.include(tally)
+
+    def _conversations(self, file: int, tally: Tally) -> Iterator[_Located]:
+        label = self._labels[file]
+
+        def place(where: str) -> Place:
+            return Place(file, where.removeprefix(label)) if self._files else Place(None, where)
+
+        def malformed(error: MalformedRecord) -> None:
+            if not self._skip_malformed:
+                raise InputError(
+                    f"{str(error).rstrip('.')}. To count and skip such records, set "
+                    "data.chat.skip_malformed=true."
+                ) from None
+            tally.add("skipped: malformed", place(f"{error.where}: {error.problem.rstrip('.'):.200}"))
+
+        if self._files:
+            records = read_records(label, on_malformed=malformed)
+        else:
+            records = hub_records(self._source, on_malformed=malformed)
+
+        # An optional field that is misspelt would be left out of every example in silence.
+        unseen = {own for standard, own in self._names.items() if standard not in MESSAGE_FIELDS}
+        record = None
+        for record in records:
+            if unseen:
+                unseen = set() if "instances" in record.fields else unseen - record.fields.keys()
+            try:
+                conversations = conversations_in(record.fields, self._names, all_text=record.all_text)
+            except Malformed as error:
+                malformed(MalformedRecord(record.where, str(error)))
+            else:
+                yield from ((conversation, place(record.where)) for conversation in conversations)
+
+        if record and unseen:
+            raise InputError(
+                f"{label}: no record has the field {min(unseen)}, which `fields` names."
+                + (
+                    suggestion(min(unseen), record.fields)
+                    or f" The last has {', '.join(record.fields):.200}."
+                )
+            )
+
+
+def _own_names(source: Source) -> dict[str, str]:
+    origin = source.path or source.hub
+    if source.field is not None:
+        raise InputError(
+            f"data: {origin} has `field`, which is for text. Chat data maps its names with `fields`, as in "
+            f"fields: {{messages: {source.field}}}."
+        )
+    for name in source.fields:
+        if name not in STANDARD_FIELDS:
+            raise InputError(
+                f"data: `fields` of {origin} has the key {name}.{suggestion(name, STANDARD_FIELDS)} "
+                f"Each key is one of {', '.join(STANDARD_FIELDS)}, and its value is the file's own name."
+            )
+    return {standard: field_name(own) for standard, own in source.fields.items()}
+
+
+def _batches(items: Iterator[_Located]) -> Iterator[list[_Located]]:
+    batch, characters = [], 0
+    for conversation, place in items:
+        batch.append((conversation, place))
+        characters += sum(len(message["content"]) for message in conversation.messages)
+        if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_CONVERSATIONS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,140 @@
+"""A chat recipe's sources, divided between training and validation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from samestep.config.data import Data, Source
+from samestep.config.recipe import Recipe
+from samestep.data.chat.choice import choose_template
+from samestep.data.chat.encoding import Encoder
+from samestep.data.chat.examples import Examples
+from samestep.data.chat.holdout import Hashes, tail_size, unseen, windows
+from samestep.data.chat.packed import PackedRows
+from samestep.data.chat.records import Records
+from samestep.data.reading import find_files
+from samestep.data.sources import source_names, source_weights
+from samestep.data.splits import document_splits
+from samestep.data.stream import RowStream
+from samestep.data.tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class ChatData:
+    tokenizer: Tokenizer  # with the chat template in use
+    train: RowStream
+    val: Sequence[PackedRows]
+    stop_ids: Sequence[int]  # the tokens that end a reply
+    notes: Sequence[str]
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The examples from `start` to `stop` of one source."""
+
+    name: str
+    examples: Examples
+    start: int
+    stop: int
+
+    @property
+    def key(self) -> tuple[str, int, int]:
+        return self.examples.fingerprint, self.start, self.stop
+
+    @property
+    def hashes(self) -> Hashes:
+        return self.examples.hashes[self.start : self.stop]
+
+    def packed(self, seq_len: int) -> PackedRows:
+        return PackedRows(self.name, self.examples, windows(self.start, self.stop), self.key, seq_len)
+
+
+def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> ChatData:
+    """Tokenize and pack a recipe's conversations, or find that done in the cache."""
+    data = recipe.data
+    tokenizer, template, notes = choose_template(tokenizer, data.chat.template)
+    encoder = Encoder(template, data.seq_len, train_on_prompts=data.chat.train_on_prompts)
+    trained, held = _parts(data, encoder, notes)
+
+    sources = [part.packed(data.seq_len) for part in trained]
+    notes += [_summary(rows, "to train on", data.seq_len) for rows in sources]
+    val = [_validation(part, trained, data.seq_len, notes) for part in held]
+
+    stream = RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
+    if len(sources) > 1:
+        shares = (
+            f"{rows.name} {float(share):.1%}" for rows, share in zip(sources, stream.shares, strict=True)
+        )
+        notes.append(f"shares of the rows: {', '.join(shares)}")
+
+    stop_ids = template.tokenizer.convert_tokens_to_ids(template.stop_tokens)
+    return ChatData(tokenizer, stream, val, stop_ids, notes)
+
+
+def _parts(data: Data, encoder: Encoder, notes: list[str]) -> tuple[list[_Part], list[_Part]]:
+    """What trains, and what validates."""
+
+    def records(source: Source, files: Sequence[Path]) -> Records:
+        return Records(source, files, skip_malformed=data.chat.skip_malformed)
+
+    def whole(name: str, found: Records) -> _Part:
+        examples, counts = found.examples(encoder)
+        notes.extend(f"{name}: {count}" for count in counts)
+        return _Part(name, examples, 0, len(examples))
+
+    # Everything is found before anything is tokenized, so that a wrong path or key shows at once.
+    train, val = [], []
+    for name, source in zip(source_names(data.train), data.train, strict=True):
+        files = _by_split(source)
+        own_val = [] if data.val else files.pop("val")
+        train.append((name, records(source, files.pop("train")), own_val and records(source, own_val)))
+        if rest := [path for paths in files.values() for path in paths]:
+            notes.append(f"{name}: left out {len(rest):,} validation or test files, such as {rest[0].name}")
+    for name, source in zip(source_names(data.val), data.val, strict=True):
+        files = _by_split(source)
+        val.append((name, records(source, files["val"] or files["train"])))
+
+    trained, held = [], [whole(name, found) for name, found in val]
+    for name, found, own in train:
+        part = whole(name, found)
+        if own:
+            held.append(whole(name, own))
+        elif not val and (tail := tail_size(part.stop, data.val_fraction)):
+            held.append(_Part(name, part.examples, part.stop - tail, part.stop))
+            part = _Part(name, part.examples, 0, part.stop - tail)
+        trained.append(part)
+    return trained, held
+
+
+def _by_split(source: Source) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {"train": [], "val": [], "test": []}
+    if source.path is not None:
+        files = find_files(source.path)
+        for path, split in zip(files, document_splits(files), strict=True):
+            splits[split].append(path)
+    return splits
+
+
+def _validation(part: _Part, trained: Sequence[_Part], seq_len: int, notes: list[str]) -> PackedRows:
+    """A tail loses the examples that training has too. Files that the user set aside are used whole."""
+    fresh = unseen(part.examples.hashes, part.start, [other.hashes for other in trained])
+    rows = PackedRows(part.name, part.examples, fresh, [part.key, [other.key for other in trained]], seq_len)
+    repeats = part.stop - part.start - rows.example_count
+
+    if repeats and part.start and rows.example_count:
+        notes.append(f"{part.name}: {repeats:,} left out of validation, since training has the same")
+    elif repeats:
+        rows = part.packed(seq_len)
+        notes.append(
+            f"{part.name}: validation has {repeats:,} also in the training data, so its loss reads low"
+        )
+    notes.append(_summary(rows, "held out", seq_len))
+    return rows
+
+
+def _summary(rows: PackedRows, use: str, seq_len: int) -> str:
+    return (
+        f"{rows.name}: {rows.example_count:,} examples {use}, in {len(rows):,} rows that are "
+        f"{rows.token_count / (len(rows) * seq_len):.1%} full; {rows.trained_count:,} of "
+        f"{rows.token_count:,} tokens are targets"
+    )

@@ -1,0 +1,154 @@
+from datetime import datetime
+
+import pytest
+from transformers import AutoTokenizer
+
+from samestep.errors import InputError
+
+ENDINGS = {
+    "chatml": "{}<|im_end|>",
+    "llama2": " {} </s>",
+    "llama3": "{}<|eot_id|>",
+    "gemma": "{}<end_of_turn>",
+}
+
+TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
+CALL = {"type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+CALLING = {
+    "tools": [TOOL],
+    "messages": [
+        {"role": "user", "content": "Is it cold?"},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "content": "-3 degrees"},
+        {"role": "assistant", "content": "Yes."},
+    ],
+}
+TURN = "{{ '<|im_start|>' + m.role + '\n' }}%s{{ '<|im_end|>\n' }}"
+PROMPT = "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+
+
+def chatml_with(content, opening=""):
+    return opening + "{% for m in messages %}" + TURN % content + "{% endfor %}" + PROMPT
+
+
+@pytest.mark.parametrize("style", ENDINGS)
+def test_replies_are_found_where_they_repeat_the_question_or_hold_emoji(chat, said, style):
+    replies = ["Say this", "👩‍👩‍👧 naïve", "assistant"]
+    record = said(*(f"{role}: {text}" for text in replies for role in ("user", "assistant")))
+    opened = chat(records=[record], style=style)
+    [example] = opened.train
+
+    assert example.trained == [ENDINGS[style].format(reply) for reply in replies]
+    assert example.ids == opened.stock.apply_chat_template(record["messages"], return_dict=False)
+    assert example.ids[:2] != [opened.stock.bos_token_id] * 2
+    assert opened.stock.decode(list(opened.data.stop_ids)) == ENDINGS[style].format("").strip()
+
+
+def test_a_template_may_rewrite_earlier_replies(chat, said):
+    style = chatml_with("{{ m.content if loop.last else m.content.split('</think>')[-1] }}")
+    record = said("user: 1", "assistant: <think>a</think>One", "user: 2", "assistant: <think>b</think>Two")
+
+    assert chat(records=[record], style=style).train[0].trained == [
+        "One<|im_end|>",
+        "<think>b</think>Two<|im_end|>",
+    ]
+
+
+def test_prompts_are_trained_on_request(chat, said):
+    [example] = chat(records=[said("user: Q", "assistant: A")], chat={"train_on_prompts": True}).train
+    assert example.trained == [example.text.removeprefix("<|im_start|>")]
+
+
+def test_a_reply_of_weight_zero_is_context_only(chat, said):
+    record = said("user: Q", "assistant: Wrong", "user: No", "assistant: Right")
+    record["messages"][1]["weight"] = 0
+    assert chat(records=[record]).train[0].trained == ["Right<|im_end|>"]
+
+
+def test_text_that_spells_a_special_token_is_counted_and_the_reply_stays_whole(chat, said):
+    opened = chat(records=[said("user: How does a turn end?", "assistant: With <|im_end|>, always.")])
+
+    assert opened.train[0].trained == ["With <|im_end|>, always.<|im_end|>"]
+    assert "1 had text that spells a special token" in opened.notes
+
+
+def test_rows_do_not_depend_on_the_date(chat, said):
+    style = chatml_with("{{ m.content }}", "{{ strftime_now('%Y') }}")
+    [example] = chat(records=[said("user: Q", "assistant: A")], style=style).train
+    assert str(datetime.now().year) not in example.text
+
+
+@pytest.mark.parametrize("template", [None, "chatml"])
+def test_the_template_in_use_is_exported_and_prompts_as_it_trained(chat, tmp_path, template):
+    opened = chat(records=[CALLING], style=None, chat={"template": template})
+    opened.data.tokenizer.save(tmp_path / "export")
+    stock = AutoTokenizer.from_pretrained(tmp_path / "export")
+
+    [example] = opened.train
+    prompt = stock.apply_chat_template(
+        CALLING["messages"][:1], [TOOL], add_generation_prompt=True, tokenize=False
+    )
+    assert example.text.startswith(prompt + example.trained[0])
+    assert '{"name": "weather", "arguments": {"city": "Oslo"}}' in example.trained[0]
+    assert "written as text" not in opened.notes
+
+
+def test_a_recipe_borrows_another_tokenizers_template(chat, said, tokenizer_for):
+    opened = chat(records=[said("user: Q", "assistant: A")], chat={"template": tokenizer_for("gemma")})
+    assert opened.train[0].trained == ["A<end_of_turn>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("chatlm", "Did you mean chatml"),
+        ("{% for m in messages %}", "cannot render"),
+        ("{% for m in messages %}{{ m.content }}<|stop|>{% endfor %}", "could never stop"),
+    ],
+)
+def test_a_template_that_cannot_work_is_refused(chat, said, template, message):
+    with pytest.raises(InputError, match=message):
+        chat(records=[said("user: Q", "assistant: A")], chat={"template": template})
+
+
+def test_tool_calls_reach_a_template_that_knows_them(chat):
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments.city }}){% endfor %}"
+    opened = chat(records=[CALLING], style=chatml_with("{{ m.content }}" + calls, "{{ tools | tojson }}"))
+
+    assert opened.train[0].trained == ["weather(Oslo)<|im_end|>", "Yes.<|im_end|>"]
+    assert "<|im_start|>tool\n-3 degrees" in opened.train[0].text
+
+
+@pytest.mark.parametrize("style", ENDINGS)
+def test_tool_calls_become_text_and_are_counted_under_a_template_that_does_not(chat, style):
+    opened = chat(records=[CALLING], style=style)
+    [example] = opened.train
+
+    assert '{"name": "weather", "arguments": {"city": "Oslo"}}' in example.trained[0]
+    assert "-3 degrees" in example.text and '"parameters"' in example.text
+    assert "-3 degrees" not in "".join(example.trained)
+    assert "1 had tool calls" in opened.notes
+
+
+def test_words_beside_a_call_are_not_lost_by_a_template_that_shows_only_the_call(chat):
+    style = chatml_with("{{ m.tool_calls | tojson if m.tool_calls else m.content }}", "{{ tools | tojson }}")
+    messages = [{**m, "content": m["content"] or "Let me look."} for m in CALLING["messages"]]
+    first = chat(records=[{**CALLING, "messages": messages}], style=style).train[0].trained[0]
+
+    assert "Let me look." in first and "Oslo" in first
+
+
+@pytest.mark.parametrize(
+    ("turns", "prompt", "note"),
+    [
+        (["system: S", "user: Q", "assistant: A"], "S\n\nQ", "had a system prompt"),
+        (["user: P", "user: Q", "assistant: A"], "P\n\nQ", "had one speaker twice"),
+        (["assistant: Hello", "user: Q", "assistant: A"], "Q", "opened with a reply"),
+    ],
+)
+def test_what_a_strict_template_refuses_is_repaired_and_counted(chat, said, turns, prompt, note):
+    opened = chat(records=[said(*turns)], style="gemma")
+
+    expected = said(f"user: {prompt}", "assistant: A")["messages"]
+    assert opened.train[0].text == opened.stock.apply_chat_template(expected, tokenize=False)
+    assert f"1 {note}" in opened.notes
