@@ -12,6 +12,7 @@ from samestep.data.stream import RowStream
 from samestep.data.text.sources import TextSource, find_sources
 from samestep.data.text.split import open_text
 from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
+from samestep.data.tokenizers.encoders import CharEncoder
 from samestep.errors import InputError
 
 
@@ -62,8 +63,7 @@ def _chat(recipe: Recipe) -> Corpus:
 def _tokenizer(recipe: Recipe, sources: Sequence[TextSource]) -> Tokenizer:
     """The one the recipe names, else the pretrained model's, else the shards' own, else GPT-2's."""
     named, model = recipe.tokenizer, recipe.model
-    if named not in (None, "chars"):
-        assert named
+    if named is not None and named != "chars":
         return load_tokenizer(named, revision=model.revision if named == model.pretrained else None)
 
     if model.pretrained:
@@ -74,7 +74,7 @@ def _tokenizer(recipe: Recipe, sources: Sequence[TextSource]) -> Tokenizer:
         return inherited or load_tokenizer("gpt2")
 
     # An alphabet made afresh would give other ids than those that the model or the shards hold.
-    if inherited and inherited.name == "chars":
+    if inherited and isinstance(inherited.encoder, CharEncoder):
         return inherited
     if inherited or not sources or any(source.shards for source in sources):
         raise InputError(

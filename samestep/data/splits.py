@@ -20,12 +20,22 @@ _SPLITS: dict[str, NamedSplit] = {
 def named_splits(paths: Sequence[Path]) -> list[NamedSplit | None]:
     """`train`, `val` or `test` for each file that has one as a whole word of its name; the last one counts.
 
-    Folders below the one that all the files share are part of the name, as in `val/0.npy`.
+    Below the folder that all the files share, one named `val` or `test` decides for all that it holds, as
+    in `val/train_000000.npy`.
     """
+    if not paths:
+        return []
     absolute = [path.absolute() for path in paths]
     root = os.path.commonpath([path.parent for path in absolute])
-    names = (re.findall(r"[^\W\d_]+", str(path.relative_to(root)).lower()) for path in absolute)
-    return [next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None) for words in names]
+
+    def split_of(path: Path) -> NamedSplit | None:
+        words = re.findall(r"[^\W\d_]+", str(path).lower())
+        held_out = [part for part in path.parent.parts if _SPLITS.get(part.lower()) in ("val", "test")]
+        return next(
+            (_SPLITS[word] for word in map(str.lower, [*held_out, *words[::-1]]) if word in _SPLITS), None
+        )
+
+    return [split_of(path.relative_to(root)) for path in absolute]
 
 
 def document_splits(paths: Sequence[Path]) -> list[NamedSplit]:

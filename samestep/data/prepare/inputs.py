@@ -6,16 +6,18 @@ from itertools import islice
 from pathlib import Path
 
 from samestep.config.data import Source
-from samestep.data.fingerprints import file_fact, files_fact, fingerprint_of
+from samestep.data.fingerprints import file_fact, files_fact, fingerprint_of, stamp_of
 from samestep.data.reading import content_hash, hub_documents, hub_identity, read_documents
 from samestep.data.shards.manifest import InputEntry
 from samestep.data.splits import document_splits
+from samestep.errors import InputError
 
 
 @dataclass(frozen=True)
 class Input:
     entry: InputEntry
     origin: Path | Source
+    stamp: tuple[int, ...] = ()  # of a file, from before it was hashed
 
     def documents(self, skip: int = 0) -> Iterator[Iterable[str]]:
         """The documents after the first `skip`, each as pieces of text."""
@@ -23,26 +25,34 @@ class Input:
             return hub_documents(self.origin, skip=skip)
         return islice(read_documents(self.origin, self.entry.field), skip, None)
 
+    def require_unchanged(self) -> None:
+        if (
+            isinstance(self.origin, Path)
+            and stamp_of(self.origin) != self.stamp
+            and _hash(self.origin) != self.entry.hash
+        ):
+            raise InputError(f"{self.origin}: changed while it was being read. Run again once it is whole.")
+
 
 def inputs_of(source: Source, files: Sequence[Path] = ()) -> list[Input]:
     """A Hub source, or the `files` of a local one without those of a test split."""
     field = None if source.field == "text" else source.field
     if source.hub:
         identity = fingerprint_of(hub_identity(source))
-        entry = InputEntry(name=source.hub, hash=identity, bytes=None, field=field, split="train")
+        name = " ".join(filter(None, [source.hub, source.name, source.split or "train"]))
+        entry = InputEntry(name=name, hash=identity, bytes=None, field=field, split="train")
         return [Input(entry, source)]
 
     def hashes() -> list[str]:
         return [_hash(path) for path in files]
 
     inputs = []
+    stamps = [stamp_of(path) for path in files]
     digests = files_fact(files, "hashes", hashes)
-    for path, digest, split in zip(files, digests, document_splits(files), strict=True):
+    for path, stamp, digest, split in zip(files, stamps, digests, document_splits(files), strict=True):
         if split != "test":
-            entry = InputEntry(
-                name=_name(path), hash=digest, bytes=path.stat().st_size, field=field, split=split
-            )
-            inputs.append(Input(entry, path))
+            entry = InputEntry(name=_name(path), hash=digest, bytes=stamp[0], field=field, split=split)
+            inputs.append(Input(entry, path, stamp))
     return inputs
 
 

@@ -54,6 +54,8 @@ def write_shards(
         for split, writer in writers.items():
             writer.rewind(state.tokens.get(split, 0))
         place = _encode(folder, state, inputs, tokenizer, writers, workers)
+        for given in inputs:
+            given.require_unchanged()
 
         manifest = _manifest(job, tokenizer, writers, place.documents)
         if portable:

@@ -1,7 +1,7 @@
 """From the files that a path matches to checked shards, with what their folders say about them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -35,7 +35,7 @@ class ShardFolder:
             raise InputError(
                 f"{saved}: missing. Restore it, or set `tokenizer` to {self.manifest.tokenizer}."
             )
-        return load_tokenizer(str(saved))
+        return replace(load_tokenizer(saved), name=self.manifest.tokenizer)
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
         if self.manifest and self.manifest.job.tokenizer_fingerprint == tokenizer.fingerprint:
@@ -134,6 +134,6 @@ def _checked(path: Path, recorded_hash: str | None) -> Shard:
     shard = open_shard(path)
     if recorded_hash not in (None, shard.hash):
         raise InputError(
-            f"{path}: its tokens are not those that {MANIFEST} records. Restore it, or prepare the data again."
+            f"{path}: its tokens are not those that {MANIFEST} records. Restore it, or prepare it again."
         )
     return shard

@@ -45,7 +45,7 @@ def read_layout(path: Path) -> Layout:
     if size != expected:
         raise InputError(
             f"{path}: {'truncated' if size < expected else 'damaged'}. A {layout.format} shard of "
-            f"{layout.tokens:,} tokens takes {expected:,} bytes, and this has {size:,}. Copy or make it again."
+            f"{layout.tokens:,} tokens takes {expected:,} bytes, not {size:,}. Copy or make it again."
         )
     if layout.tokens <= 0:
         raise InputError(f"{path}: this shard is empty. Remove it, or make it again.")
