@@ -52,9 +52,8 @@ def _show(row: "InspectedRow", mark: str) -> None:
 
     trained = sum(target != IGNORE for target in row.targets)
     padding = len(row.input_ids) - row.length
-    print(
-        f"=== row {row.position} ({row.source}): {row.length:,} tokens, {trained:,} trained, {padding:,} padding"
-    )
+    counts = f"{row.length:,} tokens, {trained:,} trained, {padding:,} padding"
+    print(_printable(f"=== row {row.position} ({row.source}): {counts}"))
 
     for number, example in enumerate(row.examples()):
         if number:

@@ -30,7 +30,7 @@ class InspectedRow:
     _tokenizer: Tokenizer = field(repr=False, compare=False)
 
     def examples(self) -> Iterator[list[tuple[str, bool]]]:
-        """The text of each example, in stretches, each with whether it is trained. A text row is one example."""
+        """Each example as stretches of text, with whether each is trained. A text row is one example."""
         starts = [index for index in range(self.length) if self.position_ids[index] == 0]
         for start, end in pairwise([*starts, self.length]):
             ids = self.input_ids[start:end]
@@ -45,7 +45,8 @@ class InspectedRow:
         tokens = shown = 0
         for is_trained, group in groupby(trained):
             tokens += len(list(group))
-            end = max(shown, len(os.path.commonprefix([whole, self._tokenizer.decode(ids[:tokens])])))
+            opening = os.path.commonprefix([whole, self._tokenizer.decode(ids[:tokens])])  # noqa: RUF071
+            end = max(shown, len(opening))
             yield whole[shown:end], is_trained
             shown = end
 

@@ -46,6 +46,11 @@ def choose_template(tokenizer: Tokenizer, spec: str | None) -> tuple[Tokenizer, 
                 "{{ eos_token }}, as `plain` does, or choose a tokenizer that has the token."
             )
         notes.append(f"the chat template {problem}, so the model will not learn to stop; try {_KEY}=plain")
+    if "strftime_now" in str(stock.chat_template):
+        notes.append(
+            "the chat template writes today's date, so a run resumes on a later day only with the same "
+            f"cache; to avoid that, set {_KEY} to a copy with a fixed date"
+        )
     return tokenizer, template, notes
 
 

@@ -1,6 +1,6 @@
 """A conversation as the text that a template makes of it, with nothing lost on the way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from samestep.data.chat.conversation import Conversation
@@ -9,6 +9,8 @@ from samestep.data.chat.replies import Reply, find_replies
 from samestep.data.chat.template import MARK, Refused, Template
 
 _CUT_AT_BLANK = "cut at a turn, before an empty reply"
+_REASONING_LEFT_OUT = "had reasoning that the template leaves out"
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 class Dropped(Exception):
@@ -38,7 +40,7 @@ def render(template: Template, conversation: Conversation) -> Rendering:
         except Refused as error:
             refusals.append(str(error))
         else:
-            return rendering
+            return _with_reasoning_counted(rendering)
     raise Dropped(f"refused by the template ({refusals[0].rstrip('.')})")
 
 
@@ -59,6 +61,14 @@ def _answered(conversation: Conversation) -> Conversation:
         if blank[following]:
             return conversation.through(last)
     return conversation
+
+
+def _with_reasoning_counted(rendering: Rendering) -> Rendering:
+    """Templates leave it out on purpose, in earlier turns or in all, so this is no reason to refuse."""
+    thoughts = (message.get(key, "") for message in rendering.conversation.messages for key in _REASONING)
+    if all(str(thought).strip() in rendering.text for thought in thoughts):
+        return rendering
+    return replace(rendering, changes=[*rendering.changes, _REASONING_LEFT_OUT])
 
 
 def _require_whole(template: Template, rendering: Rendering) -> None:

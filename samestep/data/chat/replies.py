@@ -74,7 +74,7 @@ def _differing(template: Template, conversation: Conversation, text: str) -> Ite
         header = before.removesuffix(template.lead_in)
         if not text.startswith(header):
             raise Refused("it changes the text before a reply according to the reply")
-        shared = os.path.commonprefix([text[len(header) :][::-1], after[::-1]])
+        shared = os.path.commonprefix([text[len(header) :][::-1], after[::-1]])  # noqa: RUF071
         yield Reply(index, len(header), len(text) - len(shared))
 
 

@@ -1,6 +1,5 @@
 """A tokenizer's chat template, and what it does with a reply, learnt by rendering small probes."""
 
-from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +12,6 @@ if TYPE_CHECKING:
 # Private-use characters: no template writes them, and no filter changes them.
 MARK = "\ue000\uf8ff\ue001"
 MARKED_REPLY = {"role": "assistant", "content": MARK}
-
-# Some templates write today's date, but the rows of a run may not depend on the day it starts or resumes.
-_TODAY = datetime(2024, 7, 26)
 
 _QUESTION = {"role": "user", "content": "Question"}
 _ANSWER = {"role": "assistant", "content": "Answer"}
@@ -59,7 +55,6 @@ class Template:
                 tools=conversation.tools or None,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
-                strftime_now=_TODAY.strftime,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise Refused(first_line(error)) from None

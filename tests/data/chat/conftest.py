@@ -12,7 +12,10 @@ from samestep.config.loading import load_recipe
 from samestep.data.chat import open_chat
 from samestep.data.tokenizers import load_tokenizer
 
-ALTERNATE = "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('Roles must alternate') }}{% endif %}"
+ALTERNATE = (
+    "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}"
+)
 TEMPLATES = {
     "chatml": (
         "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
@@ -23,7 +26,8 @@ TEMPLATES = {
         "{% for m in messages[1 if system else 0:] %}" + ALTERNATE + "{% if m.role == 'user' %}"
         "{{ bos_token + '[INST] ' }}{{ '<<SYS>>\n' + system + '\n<</SYS>>\n\n' if system and loop.first }}"
         "{{ m.content.strip() + ' [/INST]' }}"
-        "{% elif m.role == 'assistant' %}{{ ' ' + m.content.strip() + ' ' + eos_token }}{% endif %}{% endfor %}"
+        "{% elif m.role == 'assistant' %}{{ ' ' + m.content.strip() + ' ' + eos_token }}"
+        "{% endif %}{% endfor %}"
     ),
     "llama3": (
         "{{ bos_token }}{% for m in messages %}"

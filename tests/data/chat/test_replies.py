@@ -1,5 +1,3 @@
-from datetime import datetime
-
 import pytest
 from transformers import AutoTokenizer
 
@@ -72,10 +70,18 @@ def test_text_that_spells_a_special_token_is_counted_and_the_reply_stays_whole(c
     assert "1 had text that spells a special token" in opened.notes
 
 
-def test_rows_do_not_depend_on_the_date(chat, said):
+def test_a_template_that_writes_the_date_is_pointed_out(chat, said):
     style = chatml_with("{{ m.content }}", "{{ strftime_now('%Y') }}")
-    [example] = chat(records=[said("user: Q", "assistant: A")], style=style).train
-    assert str(datetime.now().year) not in example.text
+    assert "today's date" in chat(records=[said("user: Q", "assistant: A")], style=style).notes
+
+
+def test_reasoning_is_trained_where_the_template_shows_it_and_counted_where_not(chat, said):
+    record = said("user: Q", "assistant: A")
+    record["messages"][1]["reasoning_content"] = "Hmm"
+    thinking = chatml_with("{{ '(%s)' % (m.reasoning_content or '') if loop.index == 2 }}{{ m.content }}")
+
+    assert chat(records=[record], style=thinking).train[0].trained == ["(Hmm)A<|im_end|>"]
+    assert "1 had reasoning" in chat(records=[record]).notes
 
 
 @pytest.mark.parametrize("template", [None, "chatml"])
@@ -112,10 +118,10 @@ def test_a_template_that_cannot_work_is_refused(chat, said, template, message):
 
 
 def test_tool_calls_reach_a_template_that_knows_them(chat):
-    calls = "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments.city }}){% endfor %}"
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments }}{% endfor %}"
     opened = chat(records=[CALLING], style=chatml_with("{{ m.content }}" + calls, "{{ tools | tojson }}"))
 
-    assert opened.train[0].trained == ["weather(Oslo)<|im_end|>", "Yes.<|im_end|>"]
+    assert opened.train[0].trained == ["weather{'city': 'Oslo'}<|im_end|>", "Yes.<|im_end|>"]
     assert "<|im_start|>tool\n-3 degrees" in opened.train[0].text
 
 

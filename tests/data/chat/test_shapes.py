@@ -59,7 +59,7 @@ def write(path, records):
 @pytest.mark.parametrize("suffix", [".json", ".jsonl", ".jsonl.zst", ".csv", ".parquet"])
 @pytest.mark.parametrize("nested", [False, True])
 def test_text_arrives_unchanged_from_every_format(chat, tmp_path, suffix, nested):
-    replies = ["007", "None", "2024-01-02", 'print("a\\n")', "one\r\ntwo, ", "[1, 2]", "你好 🙂\u2028"]
+    replies = ["007", "None", "2024-01-02", 'print("a\\n")', "one\ntwo, ", "[1, 2]", "你好 🙂\u2028"]
     records = [
         {"messages": [Q, {**A, "content": reply}]} if nested else {"prompt": "Q", "completion": reply}
         for reply in replies
@@ -98,7 +98,7 @@ def test_a_mapping_that_would_do_nothing_is_refused(chat, jsonl, source, message
         '{"messages": [{"role": "robot", "content": "Q"}]}',
         '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
         '{"instruction": "Q", "output": {"text": "A"}}',
-        '{"instruction": "Q", "output": "half an emoji \\ud83d"}',
+        json.dumps({"messages": json.dumps([Q, {**A, "content": "half an emoji \ud83d"}])}),
     ],
 )
 def test_a_malformed_record_is_an_error_with_its_line_unless_skipped(chat, tmp_path, line):

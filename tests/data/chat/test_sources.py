@@ -1,7 +1,8 @@
+import gc
 import os
 import re
 import shutil
-import tracemalloc
+import sys
 
 import pytest
 
@@ -135,19 +136,17 @@ def test_a_truncated_cache_is_rebuilt(chat, tmp_path, monkeypatch):
     assert numbers_in(chat(records=numbered(range(5))).train) == list(range(5))
 
 
-def test_memory_does_not_grow_with_the_corpus(chat, jsonl, monkeypatch):
-    def peak(count):
-        path = jsonl({"prompt": f"{number} " + "a" * 500, "completion": "A"} for number in range(count))
-        tracemalloc.start()
-        chat(path, seq_len=1024)
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
+def test_memory_does_not_grow_while_a_file_is_tokenized(chat, monkeypatch):
+    held, encode = [], encoding.Encoder.encode
 
-    monkeypatch.setattr(holdout, "WINDOW", 100)
-    monkeypatch.setattr("samestep.data.chat.records._BATCH_CONVERSATIONS", 10)
-    peak(10)
-    assert peak(1200) - peak(400) < 100_000  # the 800 more would take 1.6 MB as tokens alone
+    def watched(encoder, conversations):
+        gc.collect(0)
+        held.append(sys.getallocatedblocks())
+        return encode(encoder, conversations)
+
+    monkeypatch.setattr(encoding.Encoder, "encode", watched)
+    chat(records=numbered(range(3000)))
+    assert len(held) > 4 and max(held[2:]) - held[2] < 500  # under one object for each three examples
 
 
 def test_the_offline_questions_fill_rows_to_98_percent(chat, tmp_path):
