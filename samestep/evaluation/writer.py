@@ -55,6 +55,8 @@ class _CachedLogits:
         self._model = model
         accepted = inspect.signature(model.forward).parameters
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        # Newer releases of Transformers rename `past_key_values`.
+        self._cache_name = "cache" if "cache" in accepted else "past_key_values"
         self._seen = torch.empty(1, 0, dtype=torch.int64)
         self._cache: Any = None
 
@@ -63,10 +65,10 @@ class _CachedLogits:
         # Taken out first: the model extends a cache in place, and may be interrupted half way.
         cache, self._cache = self._cache, None
         if cache is not None and torch.equal(ids[:, :-1], self._seen):
-            new, options = ids[:, -1:], self._options | {"past_key_values": cache}
+            new, options = ids[:, -1:], self._options | {self._cache_name: cache}
         else:
             new, options = ids, self._options
 
         output = self._model(input_ids=new.to(self._model.device), use_cache=True, **options)
-        self._seen, self._cache = ids, getattr(output, "past_key_values", None)
+        self._seen, self._cache = ids, getattr(output, self._cache_name, None)
         return output.logits[:, -1].float().cpu()

@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import pytest
 import sentencepiece
 import torch
-from samestep.data.tokenizers import load_tokenizer
-from samestep.model.local import LocalScorer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from samestep.cli import main
 from samestep.config import load_recipe
+from samestep.data.tokenizers import load_tokenizer
 from samestep.evaluation.during_training import Evaluator
+from samestep.model.local import LocalScorer
 
 PROSE = " ".join(topics["execmodel"].split())
 
@@ -142,13 +142,12 @@ def jsonl(tmp_path):
     return write
 
 
-class Rank(LocalScorer):
+class Rank:
     """One of several ranks. As under ZeRO-3, each call waits until every rank has made the same one."""
 
-    data_rank = data_size = None
-
     def __init__(self, model, rank, barrier, mailbox):
-        super().__init__(model)
+        self.local = LocalScorer(model)
+        self.context = self.local.context
         self.data_rank, self.data_size = rank, barrier.parties
         self.barrier, self.mailbox = barrier, mailbox
         self.batches = []
@@ -165,11 +164,11 @@ class Rank(LocalScorer):
     def token_losses(self, input_ids, targets, position_ids=None, visible=None):
         self.meet("token_losses")
         self.batches.append(SimpleNamespace(targets=targets, position_ids=position_ids, visible=visible))
-        return super().token_losses(input_ids, targets, position_ids, visible)
+        return self.local.token_losses(input_ids, targets, position_ids, visible)
 
     def next_logits(self, input_ids):
         assert len({str(ids) for ids in self.meet("next_logits", input_ids.tolist())}) == 1
-        return super().next_logits(input_ids)
+        return self.local.next_logits(input_ids)
 
     def gather(self, value):
         return self.meet("gather", value)

@@ -2,10 +2,10 @@ import random
 
 import pytest
 import torch
-from samestep.model.local import LocalScorer
 
 from samestep.data.rows import IGNORE
 from samestep.evaluation.endings import Question, ending_losses
+from samestep.model.local import LocalScorer
 
 
 def questions(count, longest_context, longest_ending):

@@ -5,13 +5,13 @@ import io
 
 import pytest
 import torch
-from samestep.data.tokenizers import chars_tokenizer, from_transformers
-from samestep.model.local import LocalScorer
 from transformers import AutoTokenizer
 
 from samestep.config import load_recipe
+from samestep.data.tokenizers import chars_tokenizer, from_transformers
 from samestep.errors import InputError
 from samestep.evaluation.generate import chat, generate
+from samestep.model.local import LocalScorer
 
 LETTERS = [*map(chr, range(32, 127)), "\n"]
 TEMPLATE = (
@@ -66,7 +66,7 @@ def test_sampling_draws_what_stock_generate_draws_from_the_same_seed(model, lett
 
 
 @pytest.mark.parametrize(
-    ("arch", "keys"), [("gpt2", {}), ("gpt_neox", {}), ("mistral", {"sliding_window": 4})]
+    ("arch", "keys"), [("gpt2", {}), ("gpt_neox", {}), ("mistral", {"sliding_window": 4}), ("mamba", {})]
 )
 def test_greedy_text_streams_through_the_cache_as_stock_generate_s(
     sharp_model, piece_tokenizer, saved, arch, keys
@@ -122,7 +122,8 @@ def test_no_id_beyond_the_tokenizer_is_drawn(sharp_model, saved, evaluator):
 
 def test_a_chat_model_answers_through_its_template_and_stops(model, chatty, saved, evaluator):
     endless = stock_reply(model, "<user>Hi;<assistant>", 20)
-    expected, stop_ids = endless.partition(endless[6])[0], [LETTERS.index(endless[6])]
+    last = list(dict.fromkeys(endless))[-1]
+    expected, stop_ids = endless.partition(last)[0], [LETTERS.index(last)]
     stopping = copy.deepcopy(model)
     stopping.generation_config.eos_token_id = stop_ids
     keys = {"data.kind": "chat", "samples": {"prompts": "Hi", "greedy": True}}
@@ -216,7 +217,7 @@ def test_logits_that_are_not_finite_end_the_sample_and_not_the_run(model, letter
         ("samples.prompts=['']", "the prompt is empty"),
         ("samples.prompts=[ROMEO: ]", "in quotes if it holds a colon"),
         ("samples.prompts=[{text: a, topk: 3}]", "Did you mean samples.prompts.top_k"),
-        ("samples.prompts=[{text: a, top_p: 0}]", "samples.prompts.top_p: should be greater than 0"),
+        ("samples.prompts=[{text: a, top_p: 0}]", "samples.prompts.top_p.*: should be greater than 0"),
     ],
 )
 def test_a_bad_prompt_is_refused_before_training(letters, evaluator, override, message):

@@ -6,11 +6,11 @@ import statistics
 import datasets
 import pytest
 import torch
-from samestep.data.tokenizers import chars_tokenizer, from_transformers
-from samestep.model.local import LocalScorer
 
+from samestep.data.tokenizers import chars_tokenizer, from_transformers
 from samestep.errors import InputError
 from samestep.evaluation.hellaswag import HellaSwag, items, read_items
+from samestep.model.local import LocalScorer
 
 NAMES = ["acc", "acc_norm", "harness_acc", "harness_acc_norm"]
 

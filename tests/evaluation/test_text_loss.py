@@ -5,8 +5,8 @@ import tracemalloc
 import pytest
 import torch
 import torch.nn.functional as F
-from samestep.data.tokenizers import chars_tokenizer
 
+from samestep.data.tokenizers import chars_tokenizer
 from samestep.evaluation.evaluate import evaluate
 from samestep.evaluation.text_loss import text_loss
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from samestep.model.local import LocalScorer
 
 from samestep.data.rows import IGNORE, Rows
 from samestep.errors import InputError
+from samestep.model.local import LocalScorer
 
 SEQ_LEN = 16
 
