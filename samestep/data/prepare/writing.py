@@ -31,6 +31,7 @@ from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 from samestep.files import remove, replacing, write_json
 
+# At least. On slow storage the interval grows, so that saving takes a twentieth of the time at most.
 SECONDS_BETWEEN_SAVES = 1.0
 
 _SPLITS: tuple[Split, ...] = ("val", "train")
@@ -121,8 +122,7 @@ def _encode(
                 for writer in writers.values():
                     writer.flush()
                 write_json(folder / PROGRESS, Unfinished(job=job, place=place, tokens=tokens).model_dump())
-                # On slow storage, saving still takes no more than a twentieth of the time.
-                due = now + max(SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - now))
+                due = now + SECONDS_BETWEEN_SAVES * max(1, 20 * (time.monotonic() - now))
     return place
 
 

@@ -10,6 +10,8 @@ from samestep.data.prepare.cache import cached_shards
 from samestep.data.prepare.inputs import Input, inputs_of
 from samestep.data.reading import find_files
 from samestep.data.shards.folder import ShardSet, is_shard_file, open_shards
+from samestep.data.shards.manifest import TOKENIZER_FOLDER
+from samestep.data.shards.nanogpt import META
 from samestep.data.shards.shard import Shard
 from samestep.data.shards.tokens import Tokens
 from samestep.data.sources import source_names
@@ -76,15 +78,31 @@ def _find(key: str, source: Source, name: str) -> TextSource:
         notes = [f"{name}: left out {left:,} test files"] if (left := len(files) - len(inputs)) else []
         return TextSource(name, source.path, inputs=inputs, notes=notes)
 
-    shards = open_shards(files)
     notes = []
-    if Path(source.path).expanduser().is_dir() and not any(folder.manifest for folder in shards.folders):
-        paths = [shard.path for shard in shards.shards]
-        if others := [path for path in files if not is_shard_file(path) and path.suffix != ".pkl"]:
-            notes.append(f"{name}: read as token shards; its other files, such as {others[0].name}, are not")
-        if gap := _gap(paths):
-            notes.append(f"{name}: a shard may be missing, since none is numbered {gap}")
+    marks = [path for path in files if is_shard_file(path)]
+    if others := _documents_beside(marks, files):
+        # nanoGPT keeps its input beside train.bin, but a stray .bin must not stand in for a corpus.
+        if "train" not in named_splits(marks) and _size(others) > _size(marks):
+            raise InputError(
+                f"{key}: {source.path} holds more documents than token shards, such as {others[0].name} and "
+                f"{marks[0].name}. Choose one kind with a glob, as in '*{others[0].suffix}'."
+            )
+        notes.append(f"{name}: using its token shards, and not its other files, such as {others[0].name}")
+
+    shards = open_shards(files)
+    if Path(source.path).expanduser().is_dir() and (gap := _gap([shard.path for shard in shards.shards])):
+        notes.append(f"{name}: a shard may be missing, since none is numbered {gap}")
     return TextSource(name, source.path, shards=shards, notes=notes)
+
+
+def _documents_beside(marks: Sequence[Path], files: Sequence[Path]) -> list[Path]:
+    """The files that are neither shards nor what their writers leave with them."""
+    ours = {*marks, *(path.parent / part for path in marks for part in (META, TOKENIZER_FOLDER))}
+    return [path for path in files if ours.isdisjoint([path, *path.parents])]
+
+
+def _size(paths: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
 
 def _gap(paths: Sequence[Path]) -> int | None:

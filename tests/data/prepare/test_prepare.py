@@ -136,6 +136,19 @@ def test_a_killed_preparation_continues_to_the_same_bytes():
     assert tokens("out") == as_bytes(DOCUMENTS) * 60
 
 
+def test_a_hub_data_set_continues_from_the_record_where_it_stopped(monkeypatch):
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("datasets").absolute())
+    Path("set").mkdir()  # a folder laid out like a data set stands for one
+    parquet.write_table(pa.table({"body": ["", *DOCUMENTS]}), "set/train.parquet")
+
+    stopped(monkeypatch, 7, "hub:set", "out", field="body")
+    stopped(monkeypatch, None, "hub:set", "out", field="body")
+    assert tokens("out") == as_bytes(DOCUMENTS)
+
+
 def test_a_mended_file_is_prepared_into_the_same_folder():
     Path("b.jsonl").write_text('{"text": "fine"}\n{oops\n{"text": "fine"}\n')
     with pytest.raises(InputError, match=r"b\.jsonl.*2"):

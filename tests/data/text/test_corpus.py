@@ -174,7 +174,7 @@ def test_ranks_that_start_together_agree_and_a_bad_line_ends_them_all():
     Path("good.jsonl").write_text(lines * 500)
     assert start("good.jsonl") == [opened("good.jsonl", shuffle=True).fingerprint] * 2
     Path("bad.jsonl").write_text(lines * 500 + "{oops\n" + lines)
-    assert all("InputError" in line and "501" in line for line in start("bad.jsonl"))
+    assert all("bad.jsonl" in line and "501" in line for line in start("bad.jsonl"))
 
 
 def test_a_later_start_reads_only_the_rows_it_is_asked_for(monkeypatch):
@@ -205,6 +205,7 @@ def test_a_gap_in_the_numbers_of_shards_is_pointed_out():
         ("wide.npy", {"tokenizer": "chars"}, "raw text"),
         ("letters", {}, "not the tokenizer that made"),
         ("a.txt", {"seq_len": 4096}, "lower data.seq_len"),
+        ("mixed", {}, "more documents than token shards"),
         ("held", {}, "only validation"),
         ([{"path": "a.txt", "fields": {"output": "x"}}], {}, "chat"),
     ],
@@ -212,6 +213,7 @@ def test_a_gap_in_the_numbers_of_shards_is_pointed_out():
 def test_bad_data_is_refused(train, options, message):
     Path("empty.txt").touch()
     save("wide.npy", 100, top=5000), save("held/val_0.npy", 100), text("a.txt")
+    save("mixed/stray.npy", 100), text("mixed/book.txt")
     if train == "letters":
         prepare("a.txt", "letters", tokenizer="chars")
     with pytest.raises(InputError, match=message):
