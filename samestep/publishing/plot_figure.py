@@ -46,7 +46,9 @@ def draw(runs: Sequence[Series], x_key: str) -> Figure:
     panels = [loss, *(panel for panel in others if panel.metrics.keys() & curves.keys())]
 
     figure = _figure(len(panels))
-    colours = COLOURS if len(runs) <= len(COLOURS) else colormaps["turbo"](np.linspace(0.05, 0.95, len(runs)))
+    colours: Sequence[Any] = COLOURS
+    if len(runs) > len(COLOURS):
+        colours = list(colormaps["turbo"](np.linspace(0.05, 0.95, len(runs))))
     end = max((float(one.x.max()) for each in curves.values() for one in each if one), default=0.0)
     for axes, panel in zip(figure.axes, panels, strict=True):
         _draw_panel(axes, panel, {key: curves[key] for key in panel.metrics if key in curves}, colours)
@@ -121,7 +123,8 @@ def _draw_curve(axes: Axes, raw: Curve, look: dict[str, Any], *, noisy: bool) ->
         shown = trend(raw)
 
     marker = None if len(raw) > MAX_MARKERS else look["marker"] or ("." if len(raw) < 10 else None)
-    axes.plot(shown.x, shown.y, **look | {"marker": marker})
+    look = look | {"marker": marker}
+    axes.plot(shown.x, shown.y, **look)
 
 
 def _scale(axes: Axes, panel: Panel, curves: Sequence[Curve]) -> None:

@@ -33,7 +33,11 @@ class Trackers:
 
     def __init__(self, recipe: Recipe, run: RunFolder) -> None:
         self._feeds: list[Feed] = []
-        for wanted, sink in [(wandb_is_on(recipe.wandb), WandbSink), (recipe.tensorboard, TensorBoardSink)]:
+        sinks: dict[type[WandbSink | TensorBoardSink], bool] = {
+            WandbSink: wandb_is_on(recipe.wandb),
+            TensorBoardSink: recipe.tensorboard,
+        }
+        for sink, wanted in sinks.items():
             try:
                 if wanted:
                     self._feeds.append(Feed(sink(recipe, run), run))
