@@ -30,14 +30,13 @@ def build_optimizer(
     groups = parameter_groups(outline, optim)
     settings: list[dict[str, Any]] = [
         {
-            "params": held,
+            "params": [tensors[name] for name in group.names if name in tensors],
             "lr": group.peak_lr,
             "peak_lr": group.peak_lr,
             "weight_decay": group.weight_decay,
             "muon": group.muon,
         }
         for group in groups
-        if (held := [tensors[name] for name in group.names if name in tensors])
     ]
     adam: dict[str, Any] = {"lr": optim.lr, "betas": optim.betas, "eps": optim.eps}
 

@@ -1,0 +1,160 @@
+"""The layout, device and precision that were asked for, checked before any process group exists."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from samestep.config import Recipe
+from samestep.errors import InputError
+from samestep.optim.kernels import import_deepspeed
+from samestep.parallel.launcher import Launcher, environment_flag, find_launcher
+from samestep.parallel.zero_config import launch_settings, offloads_optimizer, precision_in, require_agreement
+
+LAYOUTS = ("single", "ddp", "zero1", "zero2", "zero3", "fsdp", "pipeline")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str  # one of LAYOUTS
+    processes: int
+    device_type: str
+    precision: str
+    stages: int = 1
+    deepspeed: dict[str, Any] = field(default_factory=dict)  # the user's settings for it
+    launcher: Launcher | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def data_size(self) -> int:
+        """How many shares a step's rows are divided into."""
+        return self.processes // self.stages
+
+    @property
+    def offload(self) -> bool:
+        return offloads_optimizer(self.deepspeed)
+
+    @property
+    def compiles_well(self) -> bool:
+        """ZeRO-3 hooks every module inside a block, which breaks the compiler's graph at each."""
+        return self.name != "zero3" and self.device_type != "mps"
+
+    def __str__(self) -> str:
+        processes = "1 process" if self.processes == 1 else f"{self.processes} processes"
+        offload = " with offload" if self.offload else ""
+        return f"{self.name}{offload}, {processes} on {self.device_type}, {self.precision}"
+
+
+def read_launch(recipe: Recipe) -> Launch:
+    """What this process was started as. A layout that cannot really be in effect is refused."""
+    launcher = find_launcher()
+    config = launcher.config if launcher else {}
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    _require_all_started(config, processes)
+
+    deepspeed = launch_settings() if environment_flag("ACCELERATE_USE_DEEPSPEED") else {}
+    if deepspeed:
+        name = f"zero{deepspeed['zero_optimization']['stage']}"
+    elif environment_flag("ACCELERATE_USE_FSDP"):
+        name = "fsdp"
+        _require_plain_fsdp()
+    else:
+        name = "ddp" if processes > 1 else "single"
+
+    device_type = _device_type(recipe, config, name)
+    asked = precision_in(deepspeed) or os.environ.get("ACCELERATE_MIXED_PRECISION")
+    precision = _precision(recipe, asked, device_type)
+    if deepspeed:
+        import_deepspeed(device_type, "a ZeRO layout")
+    return checked(recipe, Launch(name, processes, device_type, precision, 1, deepspeed, launcher))
+
+
+def checked(recipe: Recipe, launch: Launch) -> Launch:
+    """Add the recipe's pipeline to a launch, and refuse what the two cannot do together."""
+    if launch.deepspeed:
+        require_agreement(launch.deepspeed, recipe, launch.precision, launch.device_type)
+
+    stages = recipe.parallel.pipeline_stages
+    if stages == 1:
+        return launch
+    if launch.name not in ("single", "ddp", "pipeline"):
+        raise InputError(
+            f"parallel.pipeline_stages: a pipeline needs a DDP layout, and this one is {launch.name}."
+        )
+    if launch.processes % stages:
+        raise InputError(
+            f"parallel.pipeline_stages: {stages} stages need a multiple of {stages} processes, and there "
+            f"{'is 1' if launch.processes == 1 else f'are {launch.processes}'}. Start them with `accelerate "
+            "launch`, or set parallel.pipeline_stages=1."
+        )
+    return Launch(
+        "pipeline", launch.processes, launch.device_type, launch.precision, stages, {}, launch.launcher
+    )
+
+
+def _require_all_started(config: dict[str, Any], processes: int) -> None:
+    if processes == 1 and (asked := int(config.get("num_processes") or 1)) > 1:
+        raise InputError(
+            f"num_processes: the launch config asks for {asked}, but the launcher started 1. MULTI_CPU does so "
+            "without MPI; `samestep recipes cpu_ddp` shows a config that works on a CPU."
+        )
+    if environment_flag("ACCELERATE_USE_MEGATRON_LM") or environment_flag(
+        "ACCELERATE_USE_PARALLELISM_CONFIG"
+    ):
+        raise InputError(
+            "the launch config asks for Megatron or a parallelism_config. Use DDP, ZeRO or FSDP."
+        )
+
+
+def _require_plain_fsdp() -> None:
+    if environment_flag("FSDP_OFFLOAD_PARAMS"):
+        raise InputError("fsdp_offload_params: not supported. Use ZeRO with offload_optimizer_device: cpu.")
+    if environment_flag("FSDP_ACTIVATION_CHECKPOINTING"):
+        raise InputError(
+            "fsdp_activation_checkpointing: set the recipe's train.activation_checkpointing instead."
+        )
+    if os.environ.get("FSDP_VERSION", "2") != "2":
+        raise InputError(
+            "fsdp_version: samestep runs FSDP2. Set it to 2, as `samestep recipes 8gpu_fsdp` shows."
+        )
+
+
+def _device_type(recipe: Recipe, config: dict[str, Any], name: str) -> str:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device: str = recipe.train.device
+    if device == "auto":
+        names_gpus = str(config.get("gpu_ids", "all")) not in ("all", "None")
+        if config.get("use_cpu") or environment_flag("ACCELERATE_USE_CPU"):
+            device = "cpu"
+        elif gpus or names_gpus or (config and name != "single"):
+            device = "cuda"
+        else:
+            device = "mps" if torch.backends.mps.is_available() and name == "single" else "cpu"
+
+    if device == "cuda" and (wanted := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > gpus:
+        raise InputError(
+            f"this launch needs {wanted} GPU{'s' * (wanted > 1)} on this machine, which has {gpus}. Lower "
+            "--num_processes, or run on the CPU with train.device=cpu or a cpu_* layout."
+        )
+    if device == "mps" and (name != "single" or not torch.backends.mps.is_available()):
+        raise InputError("train.device: mps needs an Apple GPU, and a single process. Choose auto or cpu.")
+    return device
+
+
+def _precision(recipe: Recipe, asked: str | None, device_type: str) -> str:
+    native_bf16 = device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    precision: str = recipe.train.precision
+    if precision == "auto":
+        fitting = "fp32" if device_type != "cuda" else "bf16" if native_bf16 else "fp16"
+        precision = {None: fitting, "no": "fp32"}.get(asked, asked) or fitting
+
+    if precision not in DTYPES:
+        raise InputError(f"mixed_precision: {precision} is not supported. Use no, bf16 or fp16.")
+    if precision == "bf16" and device_type == "cuda" and not native_bf16:
+        raise InputError("train.precision: this GPU has no bf16. Set train.precision=fp16.")
+    return precision

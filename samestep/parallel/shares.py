@@ -1,0 +1,53 @@
+"""How much of a model the fullest device holds under each layout, for estimates of memory."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel
+
+from samestep.config import Recipe
+from samestep.model.anatomy import blocks_of, count_parameters
+from samestep.parallel.launch import Launch
+from samestep.parallel.split import Split
+from samestep.parallel.stages import balance
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Bytes on the device for each parameter of the whole model, and the share of its activations."""
+
+    frozen: float
+    weights: float  # of a trained parameter, its fp32 master included
+    gradients: float
+    moment: float  # for each of the optimizer's moments
+    gathered: float = 0.0  # bytes in all, for the parts that are whole while they compute
+    activations: float = 1.0
+    casts_weights: bool = False  # autocast keeps a half-precision copy of each matrix for the backward pass
+
+
+def device_shares(
+    recipe: Recipe, launch: Launch, split: Split, outline: PreTrainedModel, frozen: int
+) -> Shares:
+    """`frozen` is the bytes in which a frozen weight is held, where the layout leaves a choice."""
+    width, part = launch.dtype.itemsize, 1 / launch.processes
+    half, blocks = width < 4, blocks_of(outline)[1]
+    in_blocks, total = count_parameters(blocks), count_parameters(outline)
+    in_use = total - in_blocks + 2 * in_blocks / max(len(blocks), 1)  # all but the blocks, and two of those
+
+    if launch.name == "fsdp":
+        return Shares(frozen * part, 4 * part, 4 * part, 4 * part, gathered=in_use * (2 * width + 4))
+
+    if launch.name.startswith("zero"):
+        kept = 0 if launch.offload else 4 * part
+        if launch.name == "zero3":
+            return Shares(width * part, width * part + kept, 4 * part + kept, kept, in_use * (2 * width + 4))
+        gradients = 4 + width * half if launch.name == "zero1" else 4 * part + kept
+        return Shares(width, width + kept, gradients, kept, gathered=in_use * width)
+
+    if launch.name == "pipeline":
+        stages = balance(outline, launch.stages, recipe.data.seq_len)
+        most = max(len(stage.blocks) for stage in stages) / len(blocks)
+        held = (most * in_blocks + outline.get_input_embeddings().weight.numel()) / total
+        in_flight = launch.stages if recipe.parallel.pipeline_schedule == "1f1b" else split.chunks
+        return Shares(frozen * held, 4 * held, 4 * held, 4 * held, 0.0, most * in_flight, half)
+
+    return Shares(frozen, 4, 4, 4, casts_weights=half)

@@ -1,0 +1,148 @@
+"""DeepSpeed's config: the user's settings, under those that the recipe alone decides."""
+
+import copy
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from samestep.config import Recipe
+from samestep.errors import InputError, first_line
+
+Settings = dict[str, Any]
+
+_SOURCE = "samestep_source"  # the file that the settings came from, for messages
+_ONE_SOURCE = "The recipe is the one source of"
+
+
+def launch_settings() -> Settings:
+    """From the launcher's DeepSpeed JSON if it names one, else from its own keys. "auto" means unset."""
+    path = _from_launcher("DEEPSPEED_CONFIG_FILE")
+    try:
+        settings = _without_auto(json.loads(Path(path).read_bytes())) if path else {}
+        zero = settings.setdefault("zero_optimization", {})
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"{path}: not a DeepSpeed config: {first_line(error)}") from None
+    settings[_SOURCE] = path or "the launch config"
+
+    zero.setdefault("stage", int(_from_launcher("DEEPSPEED_ZERO_STAGE") or 2))
+    for key in ("offload_optimizer", "offload_param"):
+        if device := _from_launcher(f"DEEPSPEED_{key.upper()}_DEVICE"):
+            zero.setdefault(key, {"device": device})
+
+    # The launcher fills in a default for this one, so only a key of its config file counts.
+    if "gradient_clipping" in os.environ.get("ACCELERATE_CONFIG_DS_FIELDS", "") and (
+        clip := _from_launcher("GRADIENT_CLIPPING")
+    ):
+        settings.setdefault("gradient_clipping", float(clip))
+    if (count := int(_from_launcher("GRADIENT_ACCUMULATION_STEPS") or 1)) > 1:
+        settings.setdefault("gradient_accumulation_steps", count)
+    return settings
+
+
+def offloads_optimizer(settings: Settings) -> bool:
+    return _get(settings, "zero_optimization.offload_optimizer.device") == "cpu"
+
+
+def precision_in(settings: Settings) -> str | None:
+    return next((name for name in ("bf16", "fp16") if _get(settings, f"{name}.enabled")), None)
+
+
+def require_agreement(settings: Settings, recipe: Recipe, precision: str, device_type: str) -> None:
+    """Refuse, by key, whatever would make DeepSpeed take another step than the recipe's."""
+    if (stage := settings["zero_optimization"]["stage"]) not in (1, 2, 3):
+        raise _conflict(
+            settings, "zero_optimization.stage", f"{stage} is no ZeRO. Use 1, 2 or 3, or a DDP layout."
+        )
+    for key, owner in [("optimizer", "optim"), ("scheduler", "schedule")]:
+        if key in settings:
+            raise _conflict(settings, key, f"remove it. {_ONE_SOURCE} the {key}, in its `{owner}` keys.")
+    for key in ("amp.enabled", "torch_autocast.enabled", "zero_optimization.zenflow", "tensor_parallel"):
+        if _get(settings, key):
+            raise _conflict(settings, key, "not supported, since it changes the step. Remove it.")
+    for key in ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"):
+        if _get(settings, key) == "nvme":
+            raise _conflict(settings, key, "nvme is not supported. Use cpu.")
+    _require_equal(settings, _decided(recipe, precision))
+
+    if precision == "fp16" and device_type == "cpu":
+        raise InputError("train.precision: DeepSpeed has no fp16 on a CPU. Use bf16 or fp32.")
+    if recipe.optim.name == "muon" and offloads_optimizer(settings):
+        raise InputError("optim.name: muon cannot be offloaded to the CPU. Drop the offload, or use FSDP.")
+
+
+def engine_config(
+    settings: Settings,
+    recipe: Recipe,
+    precision: str,
+    *,
+    rows: int,
+    rounds: int,
+    processes: int,
+    scale: float,
+) -> Settings:
+    sizes = {
+        "train_micro_batch_size_per_gpu": rows,
+        "gradient_accumulation_steps": rounds,
+        "train_batch_size": rows * rounds * processes,
+    }
+    _require_equal(settings, sizes)
+
+    config = copy.deepcopy({key: value for key, value in settings.items() if key != _SOURCE})
+    wishes = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+    if precision == "fp16":
+        wishes |= {"fp16.initial_scale_power": int(scale).bit_length() - 1}  # type: ignore[dict-item]
+    if precision == "bf16":
+        wishes |= {"bf16.check_grad_overflow": True}  # or stages 1 and 2 would apply a NaN step
+
+    for key, value in (_decided(recipe, precision) | sizes | wishes).items():
+        *parents, last = key.split(".")
+        section = config
+        for parent in parents:
+            section = section.setdefault(parent, {})
+        section[last] = value
+    return config
+
+
+def _decided(recipe: Recipe, precision: str) -> Settings:
+    return {
+        "gradient_clipping": recipe.optim.clip or 0.0,
+        "bf16.enabled": precision == "bf16",
+        "fp16.enabled": precision == "fp16",
+        "data_types.grad_accum_dtype": "fp32",
+        "communication_data_type": "fp32",
+        "zero_optimization.compute_grad_norm": True,
+    }
+
+
+def _require_equal(settings: Settings, decided: Mapping[str, Any]) -> None:
+    for key, value in decided.items():
+        if (given := _get(settings, key)) not in (None, value):
+            raise _conflict(
+                settings,
+                key,
+                f"{json.dumps(given)}, where the recipe gives {json.dumps(value)}. {_ONE_SOURCE} batch size, "
+                'clipping and precision; remove the key, or set it to "auto".',
+            )
+
+
+def _conflict(settings: Settings, key: str, reason: str) -> InputError:
+    return InputError(f"{settings.get(_SOURCE, 'the launch config')}: {key}: {reason}")
+
+
+def _get(settings: Any, key: str) -> Any:
+    for part in key.split("."):
+        settings = settings.get(part) if isinstance(settings, dict) else None
+    return settings
+
+
+def _without_auto(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_auto(inner) for key, inner in value.items() if inner != "auto"}
+    return value
+
+
+def _from_launcher(name: str) -> str | None:
+    value = os.environ.get(f"ACCELERATE_{name}", "none")
+    return None if value.lower() in ("none", "auto", "") else value

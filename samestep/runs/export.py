@@ -1,0 +1,114 @@
+"""From a checkpoint of any layout to a stock Transformers folder."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from samestep.config import load_recipe
+from samestep.console import warn
+from samestep.errors import InputError
+from samestep.files import replacing, require_vacant
+from samestep.model.blueprint import Blueprint
+from samestep.model.pretrained import Pretrained
+from samestep.runs.checkpoint import INDEX, STOCK, Checkpoint, Damaged, checkpoint_folders
+from samestep.runs.folder import RunFolder, open_run
+from samestep.runs.merging import write_adapter, write_weights
+
+
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    base: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Write a checkpoint as a stock Transformers model in the new folder `out`, and return that.
+
+    `run` is a run's folder or one checkpoint's. `step` chooses among a run's checkpoints; by default the
+    newest whole one is taken. After bias or LoRA tuning, `base` says where the base model is, if it has moved.
+    """
+    place, folder = Path(run).expanduser(), Path(out).expanduser()
+    require_vacant(folder, "--out")
+    checkpoint = _whole(place) if (place / INDEX).is_file() else newest_checkpoint(open_run(place), step)
+    export_checkpoint(checkpoint, folder.resolve(), base=None if base is None else os.fspath(base))
+    return folder
+
+
+def newest_checkpoint(run: RunFolder, step: int | None = None) -> Path:
+    """The newest whole checkpoint, or the one at `step`."""
+    folders = checkpoint_folders(run.checkpoints)
+    if step is not None and step not in folders:
+        kept = ", ".join(map(str, sorted(folders))) or "none"
+        raise InputError(f"{run.path} has no checkpoint at step {step}. It has: {kept}.")
+    if step is not None:
+        return _whole(folders[step])
+
+    for folder in folders.values():
+        try:
+            return _whole(folder)
+        except InputError as error:
+            warn(str(error))
+    raise InputError(f"{run.path} has no whole checkpoint yet.")
+
+
+def export_checkpoint(folder: Path, out: Path, *, base: str | None = None) -> None:
+    """Put the model of a checkpoint that is known to be whole in the place of `out`."""
+    checkpoint = Checkpoint.open(folder)
+    blueprint = _blueprint(checkpoint, base)
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as draft:
+        shutil.copytree(folder / STOCK, draft, copy_function=shutil.copyfile)
+        write_weights(checkpoint, blueprint, draft)
+        if blueprint.recipe.tuning.method == "lora":
+            write_adapter(checkpoint, blueprint, draft / "adapter")
+
+
+@contextmanager
+def stock_model(name: str | os.PathLike[str]) -> Iterator[str]:
+    """Something that `from_pretrained` takes, for a Hub id or the folder of a model, a run or a checkpoint."""
+    place = Path(name).expanduser()
+    run = RunFolder(place)
+    if not run.record_file.is_file() and not (place / INDEX).is_file():
+        yield str(place) if place.exists() else os.fspath(name)
+    elif run.record_file.is_file() and run.record().get("status") == "finished" and run.model.is_dir():
+        yield str(run.model)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield str(export(place, Path(scratch, "model")))
+
+
+def _whole(folder: Path) -> Path:
+    try:
+        damage = Checkpoint.open(folder).damage()
+    except Damaged as error:
+        damage = str(error)
+    if damage:
+        raise InputError(f"{folder} is damaged: {damage}.")
+    return folder
+
+
+def _blueprint(checkpoint: Checkpoint, base: str | None) -> Blueprint:
+    recipe = load_recipe(checkpoint.state["recipe"])
+    pretrained = None
+    if recipe.model.pretrained and recipe.tuning.method != "full":  # the checkpoint holds only what trained
+        known = checkpoint.state["identity"]["base_model"]
+        name, revision = (base, None) if base else (known["name"], known["revision"])
+        try:
+            pretrained = Pretrained(name, revision)
+            found = pretrained.fingerprint
+        except InputError as error:
+            raise InputError(
+                f"{error} Say where the base model is now, with `samestep export --base`."
+            ) from None
+        if found != known["fingerprint"]:
+            raise InputError(
+                f"{name} holds other weights than those that {checkpoint.path} was tuned from. Name the "
+                "original base model, with `samestep export --base`."
+            )
+    return Blueprint(recipe, AutoConfig.from_pretrained(checkpoint.path / STOCK), pretrained)

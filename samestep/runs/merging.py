@@ -1,0 +1,89 @@
+"""A stock model's weight files, from what trained and what did not, a file at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+
+from samestep.files import write_json
+from samestep.model.anatomy import blocks_of, owner_of, stored_tensors
+from samestep.model.blueprint import Blueprint
+from samestep.model.tuning import adapter_names, lora_config
+from samestep.runs.checkpoint import Checkpoint
+
+FILE_BYTES = 2 << 30
+
+
+def write_weights(checkpoint: Checkpoint, blueprint: Blueprint, out: Path) -> None:
+    stock = blueprint.stock_skeleton()
+    files = list(_names_by_file(stock))
+
+    places, size = {}, 0
+    for number, names in enumerate(files, start=1):
+        file = (
+            f"model-{number:05d}-of-{len(files):05d}.safetensors" if len(files) > 1 else "model.safetensors"
+        )
+        tensors = {name: _merged(checkpoint, blueprint, stock, name) for name in names}
+        tensors = revert_weight_conversion(stock, tensors)  # to the names and shapes of published files
+        _save(tensors, out / file)
+        places |= dict.fromkeys(tensors, file)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+
+    if len(files) > 1:
+        write_json(
+            out / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places}
+        )
+
+
+def write_adapter(checkpoint: Checkpoint, blueprint: Blueprint, out: Path) -> None:
+    """As PEFT saves one."""
+    config = lora_config(blueprint.stock_skeleton(), blueprint.recipe.tuning)
+    config.base_model_name_or_path = blueprint.recipe.model.pretrained
+    config.revision = blueprint.recipe.model.revision
+    config.inference_mode = True
+    config.save_pretrained(out)
+
+    keys = {name: f"base_model.model.{name.replace('.default.', '.')}" for name in blueprint.trained_shapes}
+    _save({key: checkpoint.weight(name) for name, key in keys.items()}, out / "adapter_model.safetensors")
+
+
+def _merged(checkpoint: Checkpoint, blueprint: Blueprint, stock: PreTrainedModel, name: str) -> Tensor:
+    if checkpoint.shape(name) is not None:
+        return checkpoint.weight(name)
+
+    weight = blueprint.initial(name)
+    down, up = adapter_names(name)
+    if checkpoint.shape(down) is None:
+        return weight
+    tuning = blueprint.recipe.tuning
+    change = checkpoint.weight(up) @ checkpoint.weight(down) * (tuning.alpha / tuning.rank)
+    return weight + (change.T if isinstance(owner_of(stock, name), Conv1D) else change)
+
+
+def _names_by_file(stock: PreTrainedModel) -> Iterator[list[str]]:
+    """A block is never divided, since its tensors may be converted together."""
+    prefix = f"{blocks_of(stock)[0]}."
+    units: dict[str, dict[str, int]] = {}
+    for name, tensor in stored_tensors(stock).items():
+        unit = name.removeprefix(prefix).partition(".")[0] if name.startswith(prefix) else name
+        units.setdefault(unit, {})[name] = tensor.nbytes
+
+    names: list[str] = []
+    size = 0
+    for sizes in units.values():
+        if names and size + sum(sizes.values()) > FILE_BYTES:
+            yield names
+            names, size = [], 0
+        names += sizes
+        size += sum(sizes.values())
+    yield names
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    # Tensors split from one may share its memory, which the format forbids.
+    apart = {k: t.contiguous() if t._base is None else t.contiguous().clone() for k, t in tensors.items()}
+    save_file(apart, path, metadata={"format": "pt"})

@@ -1,0 +1,59 @@
+"""Safetensors files written a tensor at a time, and the checksums of files."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypedDict
+
+import torch
+import xxhash
+from torch import Tensor
+
+_DTYPES = {
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_PIECE = 1 << 22  # numbers moved at once, which is all that writing adds to memory
+
+
+class Checksum(TypedDict):
+    bytes: int
+    xxh3: str
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> Checksum:
+    """The library's own writer would first copy every tensor to the host. Refuses infinities and NaNs."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # keeps each one aligned
+    header, end = {}, 0
+    for key, tensor in ordered:
+        span = [end, end := end + tensor.numel() * tensor.element_size()]
+        header[key] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+
+    digest = xxhash.xxh3_128(opening := len(text).to_bytes(8, "little") + text)
+    with path.open("wb") as file:
+        file.write(opening)
+        for key, tensor in ordered:
+            for piece in tensor.reshape(-1).split(_PIECE):
+                if not piece.isfinite().all():
+                    raise FloatingPointError(f"{key} holds an infinity or a NaN, so it is not saved")
+                data = piece.cpu().numpy().tobytes()
+                digest.update(data)
+                file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    return {"bytes": len(opening) + end, "xxh3": digest.hexdigest()}
+
+
+def checksum_of(path: Path) -> Checksum:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while data := file.read(_PIECE):
+            digest.update(data)
+        return {"bytes": file.tell(), "xxh3": digest.hexdigest()}
