@@ -39,7 +39,9 @@ def choose_template(tokenizer: Tokenizer, spec: str | None) -> tuple[Tokenizer, 
         ) from None
 
     if template.end_of_turn is None:
-        problem = f"ends a reply with {template.ending!r}, which holds no special token of {tokenizer.name}"
+        problem = (
+            f"ends a reply with {template.endings[-1]!r}, which holds no special token of {tokenizer.name}"
+        )
         if not is_own:
             raise InputError(
                 f"{_KEY}: this template {problem}, so the model could never stop. End each reply with "

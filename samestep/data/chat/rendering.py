@@ -6,7 +6,7 @@ from itertools import pairwise
 from samestep.data.chat.conversation import Conversation
 from samestep.data.chat.repairs import versions
 from samestep.data.chat.replies import Reply, find_replies
-from samestep.data.chat.template import MARK, Refused, Template
+from samestep.data.chat.template import WORD, Refused, Template
 
 _CUT_AT_BLANK = "cut at a turn, before an empty reply"
 _REASONING_LEFT_OUT = "had reasoning that the template leaves out"
@@ -76,6 +76,8 @@ def _require_whole(template: Template, rendering: Rendering) -> None:
     conversation, text = rendering.conversation, rendering.text
     if len(rendering.replies) != len(conversation.replies):
         raise Refused("it leaves a reply out")
+    if any(reply.end > following.start for reply, following in pairwise(rendering.replies)):
+        raise Refused("it does not end each reply")
     if any(tool["function"]["name"] not in text for tool in conversation.tools):
         raise Refused("it leaves a tool out")
 
@@ -86,9 +88,9 @@ def _require_whole(template: Template, rendering: Rendering) -> None:
         ):
             raise Refused("it leaves a tool call out")
 
-        # Words that are not there as they were may have been escaped or edited. A mark would survive that.
+        # Text that is not there as it was may have been escaped or edited. One word survives that.
         if message["content"].strip() not in text:
             marked = list(conversation.messages)
-            marked[index] = {**message, "content": MARK}
-            if MARK not in template.render(conversation.with_messages(marked)):
+            marked[index] = {**message, "content": WORD}
+            if WORD not in template.render(conversation.with_messages(marked)):
                 raise Refused(f"it leaves a {message['role']} message out")

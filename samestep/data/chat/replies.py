@@ -28,8 +28,7 @@ def find_replies(template: Template, conversation: Conversation, text: str) -> I
     ):
         if text.endswith(template.lead_in, 0, start):
             start -= len(template.lead_in)
-        if text.startswith(template.ending, end):
-            end += len(template.ending)
+        end += next((len(ending) for ending in template.endings if text.startswith(ending, end)), 0)
 
         # What follows a call can depend on it, so the difference may run past the turn.
         if "tool_calls" in conversation.messages[message]:
@@ -71,11 +70,18 @@ def _differing(template: Template, conversation: Conversation, text: str) -> Ite
         if not found:
             continue
 
+        # The end of the turn's header may differ too, where it holds an empty block for reasoning.
         header = before.removesuffix(template.lead_in)
-        if not text.startswith(header):
+        start = _shared_length(text, header)
+        if len(header) - start > template.header_length:
             raise Refused("it changes the text before a reply according to the reply")
-        shared = os.path.commonprefix([text[len(header) :][::-1], after[::-1]])  # noqa: RUF071
-        yield Reply(index, len(header), len(text) - len(shared))
+        yield Reply(index, start, len(text) - _shared_length(text[start:][::-1], after[::-1]))
+
+
+def _shared_length(first: str, second: str) -> int:
+    if first.startswith(second):
+        return len(second)
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 def _marked(conversation: Conversation, indices: list[int]) -> Conversation:

@@ -52,6 +52,17 @@ def test_a_template_may_rewrite_earlier_replies(chat, said):
     ]
 
 
+def test_a_template_may_end_the_last_reply_with_another_token(chat):
+    style = chatml_with("{{ m.content }}{{ m.tool_calls or '' }}", "{{ tools }}").replace(
+        "'<|im_end|>\n'", "eos_token if loop.last and m.role == 'assistant' else '<|im_end|>\n'"
+    )
+    opened = chat(records=[CALLING], style=style)
+    call, answer = opened.train[0].trained
+
+    assert call.endswith("}}}]<|im_end|>") and answer == "Yes.</s>"
+    assert opened.stock.decode(list(opened.data.stop_ids)) == "</s><|im_end|>"
+
+
 def test_prompts_are_trained_on_request(chat, said):
     [example] = chat(records=[said("user: Q", "assistant: A")], chat={"train_on_prompts": True}).train
     assert example.trained == [example.text.removeprefix("<|im_start|>")]
