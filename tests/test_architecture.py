@@ -16,7 +16,8 @@ LAYERS = [
     {"evaluation", "publishing"},
     {"runs"},
     {"parallel"},
-    {"model", "optim"},
+    {"optim"},
+    {"model"},
     {"data"},
     {"config"},
     {"files", "console"},
@@ -32,7 +33,6 @@ LAYOUT_LIBRARIES = (
     "torch.distributed.fsdp",
     "torch.distributed.pipelining",
 )
-ADAM_KERNELS = ("deepspeed.ops",)
 
 
 class Module:
@@ -70,8 +70,8 @@ def upward_imports(module):
 
 def layout_imports(module):
     for name in module.imports():
-        allowed = module.part == "parallel" or (module.part == "optim" and within(name, ADAM_KERNELS))
-        if within(name, LAYOUT_LIBRARIES) and not allowed:
+        for_adam = module.name == "optim/kernels" and (name == "deepspeed" or within(name, ["deepspeed.ops"]))
+        if within(name, LAYOUT_LIBRARIES) and module.part != "parallel" and not for_adam:
             yield name
 
 
@@ -119,6 +119,7 @@ def test_the_library_has_no(faults, modules):
         (upward_imports, "data/a", "from samestep import train"),
         (layout_imports, "training/a", "from torch.distributed import fsdp"),
         (layout_imports, "optim/a", "import_module('deepspeed')"),
+        (layout_imports, "optim/kernels", "from deepspeed import initialize"),
         (layout_imports, "model/a", "from deepspeed.ops.adam import FusedAdam"),
         (layout_comparisons, "training/a", "if layout.name in ('zero3', 'fsdp'): pass"),
         (layout_comparisons, "training/a", "layout.name.startswith('zero')"),

@@ -5,7 +5,7 @@ from samestep import InputError, load_recipe
 MESSAGES = {
     "optim.lrr=1": "optim.lrr: unknown key. Did you mean optim.lr?",
     "trian.steps=1": "trian: unknown key. Did you mean train?",
-    "train.lr=1": "train.lr: unknown key. Did you mean optim.lr?",
+    "train.seq_len=1": "train.seq_len: unknown key. Did you mean data.seq_len?",
     "optim.learning_rate=1": "optim.learning_rate: unknown key. Did you mean optim.lr?",
     "model.n_embd=1": "model.n_embd: unknown key. An architecture's own keys go under model.config.",
     "zzz=1": "zzz: unknown key. docs/recipe.md lists the keys.",
