@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 import yaml
 
-from samestep.errors import InputError
+from samestep.config.decoding import decode
+from samestep.errors import InputError, first_line
 
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -15,57 +16,86 @@ _SCALARS = {
     "merge": r"<<",
 }
 MAX_DEPTH = 32
-MAX_VALUES = 100_000
+MAX_VALUES = 10_000
+
+# PyYAML ends a line at each of these, and no editor does. Private-use characters stand in for them.
+_SEPARATORS, _STAND_INS = "\x85\u2028\u2029", "\U0010fffb\U0010fffc\U0010fffd"
+_HINTS = {
+    r"character '\t'": "Indent with spaces, not tabs.",
+    "escape": "Write a path with forward slashes, or in single quotes.",
+}
+
+
+class _TooMany(Exception):
+    pass
 
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+    _values = 0
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} is set twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise _TooMany
+        return super().compose_node(parent, index)
+
+    def construct_scalar(self, node: Any) -> Any:
+        return super().construct_scalar(node).translate(str.maketrans(_STAND_INS, _SEPARATORS))
 
 
 for _tag, _pattern in _SCALARS.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$", re.ASCII), None)
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
-    """The value that `text` spells. Bytes may be UTF-8 or UTF-16. `origin` names it in errors."""
+    """The value that `text` spells. Bytes are decoded as a data file's are. `origin` names it in errors."""
+    text = text if isinstance(text, str) else "".join(decode([text], origin))
     try:
-        loader = _Loader(text)
+        loader = _Loader(text.translate(str.maketrans(_SEPARATORS, _STAND_INS)))
         node = loader.get_single_node()
         if node is None:
             return None
-        _check_size(node, origin)
+        _check(node)
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+        hint = "".join(f" {hint}" for sign, hint in _HINTS.items() if sign in str(error))
+        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
-        raise InputError(f"{origin}: byte {error.position} is not text. Save it as UTF-8.") from None
+        number = text.count("\n", 0, error.position) + 1
+        raise InputError(
+            f"{origin}, line {number}: {text[error.position]!r} is not text. Remove it."
+        ) from None
     except RecursionError:
         raise InputError(f"{origin}: nested more than {MAX_DEPTH} levels deep.") from None
+    except _TooMany:
+        raise InputError(f"{origin}: holds more than {MAX_VALUES:,} values. Name files by a glob.") from None
+    except (ValueError, LookupError, AttributeError) as error:  # a value that does not fit its !!tag
+        raise InputError(f"{origin}: not valid YAML: {first_line(error):.100}.") from None
 
 
-def _check_size(root: yaml.Node, origin: str) -> None:
+def _check(root: yaml.Node) -> None:
     """Aliases let a short file stand for an endless value, so count it as it would be expanded."""
     pending = [(root, 0)]
     for _ in range(MAX_VALUES):
-        if not pending:
-            return
         node, depth = pending.pop()
         if depth > MAX_DEPTH:
             raise RecursionError
         if isinstance(node, yaml.MappingNode):
+            _refuse_repeats(node)
             pending += [(child, depth + 1) for pair in node.value for child in pair]
         elif isinstance(node, yaml.SequenceNode):
             pending += [(child, depth + 1) for child in node.value]
-    raise InputError(f"{origin}: holds more than {MAX_VALUES:,} values.")
+        if not pending:
+            return
+    raise _TooMany
+
+
+def _refuse_repeats(mapping: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(key.value)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
 
+from samestep.config.decoding import warn_once
 from samestep.data.reading.file import File
 from samestep.data.reading.record import (
     MAX_RECORD_CHARS,
@@ -16,14 +17,16 @@ from samestep.data.reading.record import (
     field_name,
     too_long,
 )
-from samestep.data.reading.text import notice, read_text, split_lines
+from samestep.data.reading.text import read_text, split_lines
 from samestep.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _SAMPLE_ROWS = 20
 # Fields of the records that samestep reads. They tell a header from a title.
-_TELLING = {"messages", "conversations", "instruction", "endings"}
-_COMMON = {"prompt", "completion", "response", "input", "output", "question", "answer", "context", "text"}
+_KNOWN_FIELDS = {
+    *("instruction", "input", "output", "context", "prompt", "completion", "response", "question", "answer"),
+    *("messages", "conversations", "instances", "system", "tools", "text", "id", "ctx", "endings", "label"),
+}
 
 
 class _Header(NamedTuple):
@@ -40,14 +43,15 @@ def table_records(file: File, on_malformed: OnMalformed, field: str | None) -> I
     if not (header := _find_header(start, field)):
         return
 
-    names = [field_name(cell) for cell in header.cells]
     # As typed by hand: a space after every comma, in every row.
     spaced = all(cell.startswith(" ") for row in [header.cells, *header.below] for cell in row[1:])
     lines = _Lines(split_lines(chain([start], pieces), file.name), file.name)
-    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced and len(names) > 1)
+    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced and len(header.cells) > 1)
 
-    if any(map(_filled, islice(rows, header.row))):
-        notice(f"{file.name}: the header is taken to be line {rows.line_num + 1}; what is above is left out.")
+    if sum(map(_filled, islice(rows, header.row))):
+        warn_once(
+            f"{file.name}: the header is taken to be line {rows.line_num + 1}; what is above is left out."
+        )
     where = lines.start_row()
     names = [field_name(cell) for cell in next(rows)]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
@@ -111,16 +115,17 @@ def _find_header(start: str, field: str | None) -> _Header | None:
         (header for delimiter in _DELIMITERS for header in _candidates(start, delimiter)),
         key=lambda header: (header.row, -_filled(header.cells)),
     )
-    telling = {field_name(field)} if field else _TELLING
-    known = [
-        h
-        for h in candidates
-        if (names := set(map(field_name, h.cells))) & telling or len(names & _COMMON) > 1
-    ]
+    known = [header for header in candidates if _is_known(header.cells, field)]
     # A title can be one of those words too.
     fitting = (header for header in known if _filled(header.cells) > 1 or _fits(header))
     full = (header for header in candidates if _filled(header.cells) > 1 and _fits(header))
     return next(chain(fitting, known, full, candidates), None)
+
+
+def _is_known(cells: list[str], field: str | None) -> bool:
+    """One such word could be a cell of data, unless it is the very field that was asked for."""
+    names = set(map(field_name, cells))
+    return len(names & _KNOWN_FIELDS) > 1 or (field is not None and field_name(field) in names)
 
 
 def _candidates(start: str, delimiter: str) -> Iterator[_Header]:

@@ -75,6 +75,8 @@ def _first_that_holds(encode: Encoder, span: Span, cuts: Iterable[int]) -> tuple
     for cut in cuts:
         for lead in ("", span.text[cut - 1], span.text[cut - 128 : cut], _NEUTRAL):
             after = encode_span(encode, Span(span.text[cut:], lead))
+            if not len(after) and span.text[cut:].isspace():
+                continue  # spaces that are dropped at the end of a text count again once a word follows
             boundary = len(whole) - len(after)
             if boundary < 0 or not np.array_equal(whole[boundary:], after):
                 continue

@@ -1,26 +1,30 @@
 """Tokenizers that Transformers loads: those on the Hub, and folders."""
 
+import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import tokenizers
 
+from samestep.console import warn
 from samestep.data.tokenizers.builtin import END_OF_TEXT
 from samestep.data.tokenizers.tokenizer import Tokenizer
 from samestep.errors import InputError, first_line
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 KINDS = "a Hub id, a folder, a SentencePiece .model file, tiktoken:NAME, gpt2, bytes or chars"
 
 
 def stock_tokenizer(location: str, name: str, revision: str | None) -> Tokenizer:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig
 
     try:
-        stock = AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=False)
+        # For a few model types Transformers overrules the saved class, which older releases got wrong.
+        options = {"config": PreTrainedConfig()} if _saved_by_transformers_5(location) else {}
+        stock = AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=False, **options)
     except Exception as error:  # the Rust library raises bare Exceptions
         raise InputError(f"tokenizer: cannot load {name} ({first_line(error)}). Give {KINDS}.") from None
     return from_transformers(stock, name)
@@ -43,6 +47,32 @@ def from_transformers(stock: "PreTrainedTokenizerBase", name: str) -> Tokenizer:
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in saved}
     backend = tokenizers.Tokenizer.from_str(stock.backend_tokenizer.to_str())
     return Tokenizer.of(name, backend, _separator(stock), files)
+
+
+def warn_if_overruled(tokenizer: Tokenizer, config: "PreTrainedConfig") -> None:
+    """Say so if, beside this model's config, `AutoTokenizer` would not load the tokenizer as it is saved."""
+    from transformers.models.auto import tokenization_auto
+
+    if config.model_type not in getattr(tokenization_auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ()):
+        return
+    with TemporaryDirectory() as folder:
+        tokenizer.save(folder)
+        stock = tokenization_auto.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False
+        )
+
+    backend = tokenizers.Tokenizer.from_str(stock.backend_tokenizer.to_str())
+    if Tokenizer.of(tokenizer.name, backend, tokenizer.separator, {}).fingerprint != tokenizer.fingerprint:
+        warn(
+            f"for every {config.model_type} model AutoTokenizer uses {type(stock).__name__}, whose ids "
+            f"differ from those of {tokenizer.name}. Load this model's tokenizer with "
+            "PreTrainedTokenizerFast.from_pretrained, or choose another model.arch, such as llama."
+        )
+
+
+def _saved_by_transformers_5(location: str) -> bool:
+    settings = Path(location, "tokenizer_config.json")
+    return settings.is_file() and {"backend", "tokenizer_class"} <= json.loads(settings.read_bytes()).keys()
 
 
 def _separator(stock: "PreTrainedTokenizerBase") -> int | None:

@@ -63,6 +63,7 @@ class Tokenizer:
         config = {
             # Other classes rebuild the definition from the vocabulary, in their own model's way.
             "tokenizer_class": "PreTrainedTokenizerFast",
+            "backend": "tokenizers",
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
             **roles,

@@ -1,0 +1,175 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from samestep.data.reading import read_documents, read_records
+from samestep.errors import InputError
+
+RECORDS = [
+    {"prompt": "Café “007”, a; b\tc", "response": "007"},
+    {"prompt": 'two\n\nlines, "quoted" \\n', "response": "None"},
+    {"prompt": " 2024-01-02 ", "response": ""},
+]
+
+
+def jsonl(records=RECORDS):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def table(delimiter=",", header=("prompt", "response"), records=RECORDS):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows(
+        [header, *(r.values() for r in records)]
+    )
+    return out.getvalue()
+
+
+def parquet():
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), out, row_group_size=2)
+    return out.getvalue()
+
+
+def zstd(content):
+    """Streamed, with no size in the frame."""
+    packer = zstandard.ZstdCompressor().compressobj()
+    return packer.compress(content) + packer.flush()
+
+
+def fields(path, **options):
+    return [record.fields for record in read_records(path, **options)]
+
+
+SAVED = {
+    "clean.jsonl": jsonl(),
+    "lines-named.json": jsonl(),
+    "array-named.jsonl": json.dumps(RECORDS),
+    "indented.json": json.dumps(RECORDS, indent=2),
+    "one-after-another.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
+    "no-suffix": jsonl(),
+    "UPPER É.JSONL": jsonl([{f" {key.upper()}": value for key, value in r.items()} for r in RECORDS]),
+    "blank-lines.jsonl": "\n \n" + jsonl().replace("\n", "\n\n"),
+    "no-last-break.jsonl": jsonl().rstrip(),
+    "crlf.jsonl": jsonl().replace("\n", "\r\n"),
+    "cr.jsonl": jsonl().replace("\n", "\r"),
+    "joined.jsonl": jsonl(RECORDS[:1]).encode("utf-8-sig") + jsonl(RECORDS[1:]).encode("utf-8-sig"),
+    "utf16.json": json.dumps(RECORDS, ensure_ascii=False).encode("utf-16"),
+    "windows.jsonl": jsonl().encode("cp1252"),
+    "a.jsonl.gz": gzip.compress(jsonl().encode()),
+    "a.jsonl.bz2": bz2.compress(jsonl().encode()),
+    "a.jsonl.xz": lzma.compress(jsonl().encode()),
+    "frames.jsonl.ZST": zstd(jsonl().encode()[:50]) + zstd(jsonl().encode()[50:]),
+    "unpacked-by-the-browser.jsonl.gz": jsonl(),
+    "clean.csv": table(),
+    "excel.csv": table(";").replace("\n", "\r\n").encode("cp1252"),
+    "excel-unicode.tsv": table("\t").encode("utf-16"),
+    "tabs-named.csv": table("\t").encode("utf-8-sig"),
+    "header.CSV": table(header=(" Prompt", "RESPONSE ")),
+    "title.csv": "Export, March\n\n" + table(),
+    "padded-title.csv": "sep=;\nExport;\n;\n" + table(";") + ";\n\n",
+    "joined.csv": table(records=RECORDS[:1]) + table(records=RECORDS[1:]),
+    "index.csv": table(header=("", "prompt", "response"), records=[{"": 1, **r} for r in RECORDS]),
+    "a.parquet": parquet(),
+    "pandas.parquet.gzip": parquet(),
+    "a.parquet.zst": zstd(parquet()),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_however_a_file_was_saved_its_records_are_the_same(write, name):
+    path = write(name, SAVED[name])
+    assert fields(path) == RECORDS
+    assert ["".join(document) for document in read_documents(path, "Response")] == ["007", "None", ""]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    texts=st.lists(st.text('ab ,;"\\\t\n[]{}é🙂\u2028\x85', max_size=80), max_size=6),
+    form=st.sampled_from(["a.jsonl", "a.json", "a.csv"]),
+    encoding=st.sampled_from(["utf-8", "utf-16"]),
+    ending=st.sampled_from(["\n", "\r\n"]),
+)
+def test_any_text_arrives_unchanged(write, small_blocks, texts, form, encoding, ending):
+    records = [{"prompt": text, "response": "x"} for text in texts]
+    content = {
+        "a.jsonl": jsonl(records),
+        "a.json": json.dumps(records, indent=1),
+        "a.csv": table(records=records),
+    }[form]
+    assert fields(write(form, content.replace("\n", ending).encode(encoding))) == records
+
+
+def test_a_header_of_unknown_names_is_found_below_a_title(write, capsys):
+    path = write("a.csv", "Meine Daten;;\n" + table(";", ("frage", "antwort")))
+    assert [list(record.values()) for record in fields(path)] == [list(r.values()) for r in RECORDS]
+    assert "header is taken to be line 2" in capsys.readouterr().err
+
+
+def test_a_row_that_spells_a_field_is_no_header(write):
+    path = write("a.csv", "word,meaning\ninstruction,an order\ncat,an animal\n")
+    assert [record["word"] for record in fields(path)] == ["instruction", "cat"]
+
+
+def test_one_column_may_hold_other_delimiters_and_very_long_cells(write):
+    cells = ["a;b", "c;d", "x" * 2_000_000]
+    assert fields(write("a.csv", "\n".join(["body", *cells]))) == [{"body": cell} for cell in cells]
+
+
+def test_half_an_emoji_becomes_a_replacement_character(write):
+    path = write("a.jsonl", r'{"a": ["cut \ud83d"], "b": "\ud83d\ude42"}')
+    assert fields(path) == [{"a": ["cut \ufffd"], "b": "🙂"}]
+
+
+def test_a_record_knows_its_line(write):
+    assert [r.where[-6:] for r in read_records(write("a.csv", table()))] == ["line 2", "line 3", "line 6"]
+    assert list(read_records(write("a.json", json.dumps(RECORDS, indent=1))))[1].where.endswith(
+        "a.json, line 6, record 2"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "lines"),
+    [
+        ("a.jsonl", '{"a": "1",\n{"a": "2"}\n[3]\n{"a": "4"}\n{"a', [1, 3, 5]),
+        ("a.csv", "a,\n1,1,1\n2,\n4\n", [2]),
+    ],
+)
+def test_a_malformed_record_is_refused_or_else_reported_and_skipped(write, name, content, lines):
+    path, reported = write(name, content), []
+    with pytest.raises(InputError, match=f"{name}, line {lines[0]}: "):
+        fields(path)
+    assert fields(path, on_malformed=reported.append) == [{"a": "2"}, {"a": "4"}]
+    assert [error.where for error in reported] == [f"{path}, line {line}" for line in lines]
+
+
+REFUSED = {
+    "cut.json": (json.dumps(RECORDS)[:-1], "ends before its array does"),
+    "comma.json": ('[{"a": 1}\n{"a": 2}]', "line 2: not valid JSON: a comma"),
+    "inside.json": ('[{"a": 1},\n{"a":\n oops}]', "line 3: not valid JSON"),
+    "arrays.jsonl": ('[{"a": 1}]\n[{"a": 2}]', "line 2: more follows"),
+    "quote.csv": ('a,b\n1,"open\n2,3\n', "line 2: not valid CSV"),
+    "twice.csv": ("a,A\n1,2\n", "two columns are named `a`"),
+    "cut.jsonl.gz": (gzip.compress(jsonl().encode())[:-9], "cut short"),
+    "cut.jsonl.zst": (zstd(jsonl().encode())[:-9], "cut short"),
+    "cut.parquet": (parquet()[:-9], "not a whole Parquet file"),
+    "sheet.csv": (b"PK\x03\x04\0", "save the sheet as CSV"),
+    "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "prose.txt": ("Once upon a time", "plain text, where records are needed"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_broken_file_is_refused_even_when_records_may_be_skipped(write, name):
+    content, message = REFUSED[name]
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        fields(write(name, content), on_malformed=print)
