@@ -8,7 +8,6 @@ Every run is a new process, timed from start to exit, and all must write the sam
 import argparse
 import json
 import os
-import pickle
 import random
 import statistics
 import subprocess
@@ -19,20 +18,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tiktoken
 import xxhash
+from huggingface_hub import hf_hub_download
 
-from samestep.data.prepare.workers import usable_cores
+from samestep.data.workers import usable_cores
 
 TARGET = 0.9
 
-# Run with -c, so that the peer pays for no import of ours.
+# Run with -c, so that the peer pays for no import of ours. It builds the encoding as get_encoding does,
+# from the Hub's copies of the files that tiktoken pins.
 PEER = """
-import itertools, json, multiprocessing, pickle, sys
-import numpy as np
+import itertools, json, multiprocessing, sys
+import numpy as np, tiktoken, tiktoken.load, tiktoken_ext.openai_public as public
 
-how, cores, encoding, source, out = sys.argv[1:]
-encoding = pickle.load(open(encoding, "rb"))
+how, cores, merges, vocab, source, out = sys.argv[1:]
+ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, vocab)
+encoding = tiktoken.Encoding("ours", pat_str=public.r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
 
 def tokens(line):
     return np.array([50256, *encoding.encode_ordinary(json.loads(line)["text"])], np.uint16)
@@ -52,12 +53,12 @@ with open(source, "rb") as lines, open(out, "wb") as file:
 def measure(megabytes: float = 200, repeats: int = 3, sample: Path | None = None) -> dict[str, Any]:
     """Medians of alternating runs. The text is drawn from `sample`, a JSONL file, or from Python's manual."""
     cores = usable_cores()
+    files = [hf_hub_download("openai-community/gpt2", name) for name in ("merges.txt", "vocab.json")]
     seconds: dict[str, list[float]] = {"samestep": [], "processes": [], "threads": []}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        source, encoding = folder / "corpus.jsonl", folder / "gpt2.pickle"
+        source = folder / "corpus.jsonl"
         size = _write_corpus(source, megabytes, sample) / 1e6
-        encoding.write_bytes(pickle.dumps(_gpt2()))
 
         digests = set()
         for repeat in range(repeats):
@@ -66,8 +67,12 @@ def measure(megabytes: float = 200, repeats: int = 3, sample: Path | None = None
                 if name == "samestep":
                     command = ["-m", "samestep", "prepare", source, "--out", out, "--tokenizer", "gpt2"]
                 else:
-                    command = ["-c", PEER, name, cores, encoding, source, out]
-                environment = {**os.environ, "SAMESTEP_CACHE": str(folder / f"cache-{repeat}")}
+                    command = ["-c", PEER, name, cores, *files, source, out]
+                environment = {
+                    **os.environ,
+                    "SAMESTEP_CACHE": str(folder / "cache"),
+                    "TIKTOKEN_CACHE_DIR": "",
+                }
 
                 began = time.perf_counter()
                 subprocess.run([sys.executable, *map(str, command)], check=True, env=environment)
@@ -87,17 +92,6 @@ def measure(megabytes: float = 200, repeats: int = 3, sample: Path | None = None
         "ratio": rates["samestep"] / peer,
         "target": TARGET,
     }
-
-
-def _gpt2() -> tiktoken.Encoding:
-    """GPT-2's encoding from the Hub's files, which are the ones that tiktoken pins."""
-    from huggingface_hub import hf_hub_download
-    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
-    from tiktoken_ext.openai_public import r50k_pat_str
-
-    files = [hf_hub_download("openai-community/gpt2", name) for name in ("merges.txt", "vocab.json")]
-    ranks = data_gym_to_mergeable_bpe_ranks(files[0], files[1])
-    return tiktoken.Encoding("gpt2-files", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
 
 
 def _write_corpus(path: Path, megabytes: float, sample: Path | None) -> int:

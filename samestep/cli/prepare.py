@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     options = {key: value for key in keys if (value := getattr(args, key)) is not None}
     done = prepare(args.inputs, args.out, **options)
     say(
-        f"{done.folder}: {done.documents:,} documents, {done.train_tokens:,} training and "
-        f"{done.val_tokens:,} validation tokens, {done.shards:,} shards"
+        f"{done.folder}: {done.train_tokens:,} training and {done.val_tokens:,} validation tokens "
+        f"(documents: {done.documents:,}, shards: {done.shards:,})"
     )
     say(f"To train on them, set {shlex.quote(f'data.train={done.folder}')}")

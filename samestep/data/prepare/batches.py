@@ -5,9 +5,9 @@ from itertools import islice
 from pathlib import Path
 
 from samestep.data.prepare.inputs import Input
-from samestep.data.prepare.workers import Batch
 from samestep.data.shards.manifest import Place
 from samestep.data.tokenizers import Span, Tokenizer
+from samestep.data.workers import Batch
 from samestep.errors import InputError
 
 BATCH_CHARACTERS = 1 << 18

@@ -7,11 +7,11 @@ from pathlib import Path
 from samestep.data.fingerprints import fingerprint_of, remembered
 from samestep.data.locking import locked
 from samestep.data.prepare.inputs import Input
-from samestep.data.prepare.workers import usable_cores
 from samestep.data.prepare.writing import write_shards
 from samestep.data.shards.folder import ShardSet, open_shards
 from samestep.data.shards.manifest import MANIFEST, SHARD_TOKENS, Job
 from samestep.data.tokenizers import Tokenizer
+from samestep.data.workers import usable_cores
 from samestep.errors import InputError
 from samestep.files import cache_folder, remove, require_writable
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from samestep.console import say
 from samestep.data.prepare.batches import batches
 from samestep.data.prepare.inputs import Input
-from samestep.data.prepare.workers import encoded
 from samestep.data.progress import progress
+from samestep.data.shards.formats import dtype_for
 from samestep.data.shards.manifest import (
     MANIFEST,
     PROGRESS,
@@ -26,8 +26,9 @@ from samestep.data.shards.manifest import (
     read_stored,
 )
 from samestep.data.shards.shard import open_shard
-from samestep.data.shards.writer import ShardWriter, dtype_for
+from samestep.data.shards.writer import ShardWriter
 from samestep.data.tokenizers import Tokenizer
+from samestep.data.workers import encoded
 from samestep.errors import InputError
 from samestep.files import remove, replacing, write_json
 
@@ -114,7 +115,7 @@ def _encode(
             now, tokens = time.monotonic(), {split: writer.tokens for split, writer in writers.items()}
             total = sum(tokens.values())
             report(
-                f"{entry.name} ({place.input + 1:,} of {len(inputs):,}), {place.documents:,} documents, "
+                f"{entry.name} ({place.input + 1:,} of {len(inputs):,}), document {place.documents:,}, "
                 f"{total:,} tokens, {(total - before) / max(now - began, 1e-3):,.0f} tokens/s"
             )
 

@@ -28,6 +28,11 @@ class Layout:
     tokens: int
 
 
+def dtype_for(vocab_size: int) -> np.dtype:
+    """How our own shards store ids."""
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+
+
 def read_layout(path: Path) -> Layout:
     """Recognise a shard from its first bytes, and refuse one that is not whole."""
     try:

@@ -14,10 +14,6 @@ from samestep.files import flush_to_disk
 _HEADER_BYTES = 128
 
 
-def dtype_for(vocab_size: int) -> np.dtype:
-    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
-
-
 class ShardWriter:
     """Appends to `SPLIT_000000.npy` and its successors. Their bytes depend on the tokens alone."""
 

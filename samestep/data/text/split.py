@@ -104,7 +104,7 @@ def _require_apart(trained: Sequence[_Part], held: Sequence[_Part]) -> None:
     for val in held:
         val_inputs = _inputs(val, surely=True)
         for train in (part for part in trained if part.splits is not val.splits):
-            shared = train.tokens.shared_with(val.tokens)
+            shared: Path | str | None = train.tokens.shared_with(val.tokens)
             if not shared and not _same_shards(train.splits, val.splits):
                 shared = next((name for key, name in _inputs(train).items() if key in val_inputs), None)
             if shared:

@@ -11,8 +11,9 @@ import pytest
 
 from samestep import InputError, load_recipe
 from samestep.cli import main
+from samestep.data import workers
 from samestep.data.corpus import open_corpus
-from samestep.data.prepare import batches, prepare, workers, writing
+from samestep.data.prepare import batches, prepare, writing
 from samestep.data.tokenizers import load_tokenizer
 
 DOCUMENTS = [f"Document {number}: café. " * (number % 40 + 1) for number in range(200)]

@@ -2,7 +2,8 @@
 
 The workers are fresh interpreters that run this module, joined to their parent by pipes alone. Forking is
 unsafe once a process has threads or CUDA, and `multiprocessing`'s other ways run the caller's script again.
-A worker ends when its pipe closes, so none outlives a parent that was killed.
+A worker ends when its pipe closes, so none outlives a parent that was killed. Each worker imports what
+this module does, so that is kept light.
 """
 
 import os
@@ -20,7 +21,7 @@ from typing import IO, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.data.shards.writer import dtype_for
+from samestep.data.shards.formats import dtype_for
 from samestep.data.tokenizers import Span, Tokenizer
 from samestep.errors import InputError
 
