@@ -55,7 +55,7 @@ def read_saved(path: Path) -> Saved:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Name a checkpoint file, such as out/ckpt.pt.") from None
 
-    content = _read_safetensors(path) if start[8:] == b"{" else _read_pickle(path)
+    content: Any = _read_safetensors(path) if start[8:] == b"{" else _read_pickle(path)
     if not isinstance(content, Mapping):
         raise InputError(f"{path}: holds a {type(content).__name__}, not a checkpoint or a state dict.")
 
