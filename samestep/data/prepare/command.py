@@ -13,7 +13,7 @@ from samestep.data.prepare.inputs import Input, inputs_of
 from samestep.data.prepare.writing import write_shards
 from samestep.data.reading import find_files
 from samestep.data.shards.folder import is_shard_file, open_shards
-from samestep.data.shards.manifest import MANIFEST, SHARD_TOKENS, Job
+from samestep.data.shards.manifest import MANIFEST, PROGRESS, SHARD_TOKENS, Job
 from samestep.data.tokenizers import chars_tokenizer, load_tokenizer
 from samestep.data.workers import usable_cores
 from samestep.errors import InputError
@@ -84,9 +84,13 @@ def prepare(
         val_tokens=val_tokens,
         inputs=tuple(given.entry for given in found),
     )
-    with locked(folder, folder / ".lock"):
-        manifest = write_shards(folder, job, found, chosen, workers=workers or usable_cores(), portable=True)
-        (folder / ".lock").unlink(missing_ok=True)  # safe now, since nobody writes in a finished folder
+    with locked(folder, lock := folder / ".lock"):
+        try:
+            cores = workers or usable_cores()
+            manifest = write_shards(folder, job, found, chosen, workers=cores, portable=True)
+        finally:
+            if not (folder / PROGRESS).exists():  # finished or refused, so nobody will write here
+                lock.unlink(missing_ok=True)
 
     open_shards([folder / MANIFEST])  # one that was finished earlier may have been damaged since
     held = sum(entry.tokens for entry in manifest.shards if entry.split == "val")

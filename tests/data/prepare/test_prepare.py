@@ -199,3 +199,4 @@ def test_bad_arguments_get_one_message(capsys, words, message):
     Path("full/mine.txt").touch()
     assert main(["prepare", "--out", "out", "--tokenizer", "bytes", "--workers", "1", *words]) == 2
     assert message in capsys.readouterr().err
+    assert contents("full") == {"mine.txt": b""}
