@@ -1,12 +1,15 @@
 """A finished model and its tokenizer, whole, on one device."""
 
 import os
+import pickle
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, get_args
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from samestep.data.tokenizers import Tokenizer, load_tokenizer
 from samestep.errors import InputError, first_line
@@ -41,11 +44,16 @@ def load(name: ModelName, *, tokenizer: str | None, device: str, precision: Prec
             f"{name}: the model knows {rows:,} tokens, but tokenizer {found.name} has {found.vocab_size:,}. "
             "Name the one it was trained with, by --tokenizer."
         )
+    _fuse_gelu(model)
     model.to(place).eval()
     return Loaded(model, found, LocalScorer(model, dtype))
 
 
 def _weights(name: str, stock: str, dtype: torch.dtype) -> PreTrainedModel:
+    if Path(stock).is_file():
+        raise InputError(
+            f"{name}: is a file. Name a model's or a run's folder. `samestep import` converts a checkpoint."
+        )
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             stock,
@@ -54,10 +62,11 @@ def _weights(name: str, stock: str, dtype: torch.dtype) -> PreTrainedModel:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(
-            f"{name}: cannot be loaded as a causal language model: {first_line(error)}"
-        ) from None
+    except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
+        fault = "cannot be loaded as a causal language model"
+        if not Path(stock).exists():
+            fault = "is no folder, and no causal language model of that name could be had from the Hub"
+        raise InputError(f"{name}: {fault}: {first_line(error)}") from None
 
     # Transformers fills in whatever is absent at random, and carries on.
     if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
@@ -66,6 +75,14 @@ def _weights(name: str, stock: str, dtype: torch.dtype) -> PreTrainedModel:
             f"{absent[0]}. `samestep import` converts weights saved under other names."
         )
     return model
+
+
+def _fuse_gelu(model: PreTrainedModel) -> None:
+    """The same function as one kernel. Spelt out, it takes a tenth of GPT-2's time on a CPU."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) in (NewGELUActivation, FastGELUActivation):
+                setattr(module, name, torch.nn.GELU(approximate="tanh"))
 
 
 def _device(name: str) -> torch.device:

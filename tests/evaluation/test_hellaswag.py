@@ -149,6 +149,14 @@ def test_tables_hold_the_same_items(hellaswag_records, tmp_path, form):
     ]
 
 
+def test_a_typed_table_may_have_spaces_after_commas_and_a_label_with_a_point(tmp_path):
+    (path := tmp_path / "items.csv").write_text(
+        """label, ctx, ctx_b,endings\n2.0, A man, he,"['a', 'b', 'c', 'd']"\n"""
+    )
+
+    assert contents(read_items(str(path))) == [("A man", "he", ["a", "b", "c", "d"], 2)]
+
+
 def test_the_hub_s_validation_split_is_fetched_once(hellaswag_records, jsonl, tmp_path, monkeypatch):
     (repository := tmp_path / "repository").mkdir()
     for split, records in [("validation", hellaswag_records[:3]), ("test", hellaswag_records[3:])]:
@@ -170,6 +178,7 @@ def test_the_hub_s_validation_split_is_fetched_once(hellaswag_records, jsonl, tm
         ({"label": ""}, "no label"),
         ({"label": None}, "no label"),
         ({"label": 4}, "0 to 3, but is 4"),
+        ({"label": 1.5}, "0 to 3, but is 1.5"),
         ({"label": -1}, "0 to 3, but is -1"),
         ({"label": True}, "0 to 3, but is True"),
         ({"endings": ["a", "b", "c"]}, "should list 4 texts"),

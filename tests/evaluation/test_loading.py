@@ -48,6 +48,12 @@ def test_a_lost_or_truncated_file_is_refused(folder, command, name, truncated):
     assert str(folder) in done.err
 
 
+@pytest.mark.parametrize(("name", "message"), [("absent", "is no folder"), ("config.json", "is a file")])
+def test_a_path_that_is_no_folder_is_refused(folder, name, message):
+    with pytest.raises(InputError, match=message):
+        load(folder / name, **DEFAULTS)
+
+
 def test_a_folder_without_a_tokenizer_needs_one_named(sharp_model, byte_tokenizer, folder, tmp_path):
     sharp_model(byte_tokenizer.vocab_size).bfloat16().save_pretrained(tmp_path / "bare")
 

@@ -37,7 +37,8 @@ class Item:
                 f"{self.record.where}: no text in `{field}`. HellaSwag's nanogpt convention needs `ctx`; "
                 "the harness's needs `activity_label`, `ctx_a` and `ctx_b`."
             )
-        return value
+        # In a CSV file, that is the space typed after a comma. It would change the tokens.
+        return value.lstrip(" ") if self.record.all_text else value
 
 
 def read_items(path: str | None = None, limit: int | None = None) -> list[Item]:
@@ -81,9 +82,10 @@ def _item(record: Record) -> Item:
             f"{record.where}: the item has no label, as in HellaSwag's test split, so it cannot be scored. "
             "Use the validation split."
         )
-    if str(label).strip() not in map(str, range(ENDINGS)):
+    digit = str(label).strip().removesuffix(".0")  # as pandas writes a column that once had a gap
+    if digit not in map(str, range(ENDINGS)):
         raise InputError(f"{record.where}: `label` should be 0 to {ENDINGS - 1}, but is {label!r:.80}.")
-    return Item(record, tuple(endings), int(label))
+    return Item(record, tuple(endings), int(digit))
 
 
 def _listed_in(cell: str) -> Iterator[Any]:
