@@ -1,4 +1,4 @@
-"""The one error that means "your input was refused"."""
+"""The errors that are told to the user as one message, with no traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """A file, key or argument cannot be used. The message says which, why, and what to do."""
+
+
+class TrainingError(RuntimeError):
+    """A run could not go on. Its earlier checkpoints are intact."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -13,9 +13,11 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from samestep import __version__
+from samestep.cli._arguments import names_recipe
 from samestep.console import is_main_process, quiet_libraries
-from samestep.errors import InputError
+from samestep.errors import InputError, TrainingError
 
+FAILED = 1
 REFUSED = 2
 STOPPED = 75
 INTERRUPTED = 130
@@ -36,11 +38,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         _report(error)
         return REFUSED
+    except TrainingError as error:
+        _report(error)
+        return FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+
+
+def train_script(default_recipe: str) -> int:
+    """`samestep train` with this script's arguments, and another recipe than the quickstart if they name none."""
+    words = sys.argv[1:]
+    return main(["train", *words] if names_recipe(words) else ["train", default_recipe, *words])
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:

@@ -15,6 +15,8 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
 def recipe_and_overrides(args: argparse.Namespace) -> tuple[str | None, list[str]]:
     """Split the words of `add_recipe`. The recipe is None when only overrides were given."""
     words: list[str] = args.words
-    if words and ("=" not in words[0] or words[0].partition("=")[0].count("/")):
-        return words[0], words[1:]
-    return None, words
+    return (words[0], words[1:]) if names_recipe(words) else (None, words)
+
+
+def names_recipe(words: list[str]) -> bool:
+    return bool(words) and ("=" not in words[0] or "/" in words[0].partition("=")[0])

@@ -167,4 +167,4 @@ class Checkpoint(Section):
     keep_best: bool = False
     """Also save and keep the checkpoint with the lowest validation loss."""
     background: bool | Literal["auto"] = "auto"
-    """Write while training goes on, from a copy in host memory. `auto` does so when that copy fits."""
+    """Write while training goes on, from a copy in host memory. `auto` does so on a GPU, if that fits."""

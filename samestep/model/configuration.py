@@ -23,15 +23,14 @@ _ROTARY_KEYS = {
 }
 
 
+def require_known_keys(recipe: Recipe, pretrained: Pretrained | None) -> None:
+    """The checks that need no tokenizer."""
+    _checked_keys(recipe.model.config, _base_config(recipe, pretrained))
+
+
 def model_config(recipe: Recipe, tokenizer: Tokenizer, pretrained: Pretrained | None) -> PreTrainedConfig:
-    if pretrained:
-        base = pretrained.config()
-        _require_causal(base.model_type, "model.pretrained")
-        defaults = base.to_dict()
-    else:
-        _require_causal(recipe.model.arch, "model.arch")
-        base = CONFIG_MAPPING[recipe.model.arch]()
-        defaults = _scratch_defaults(base, tokenizer, recipe.data.seq_len)
+    base = _base_config(recipe, pretrained)
+    defaults = base.to_dict() if pretrained else _scratch_defaults(base, tokenizer, recipe.data.seq_len)
 
     keys = defaults | _checked_keys(recipe.model.config, base)
     try:
@@ -48,6 +47,15 @@ def without_dropout(config: PreTrainedConfig) -> dict[str, float]:
     """The keys that turn every dropout of this architecture off."""
     settings = config.to_dict().items()
     return {key: 0.0 for key, value in settings if _DROPOUT_KEY.search(key) and isinstance(value, float)}
+
+
+def _base_config(recipe: Recipe, pretrained: Pretrained | None) -> PreTrainedConfig:
+    if not pretrained:
+        _require_causal(recipe.model.arch, "model.arch")
+        return CONFIG_MAPPING[recipe.model.arch]()
+    config = pretrained.config()
+    _require_causal(config.model_type, "model.pretrained")
+    return config
 
 
 def _require_causal(arch: str, key: str) -> None:

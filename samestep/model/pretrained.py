@@ -29,12 +29,12 @@ class Pretrained:
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
         local = Path(name).expanduser()
-        self._place = str(local) if local.exists() else name
+        self.place = str(local.absolute()) if local.exists() else name
         self._revision = revision
 
     def config(self) -> PreTrainedConfig:
         try:
-            config = AutoConfig.from_pretrained(self._place, revision=self._revision, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(self.place, revision=self._revision, trust_remote_code=False)
         except Exception as error:  # Transformers and the Hub client raise many kinds
             raise self._refused(
                 f"is no model folder or Hub model that can be read: {first_line(error)}"
@@ -100,7 +100,7 @@ class Pretrained:
     def _converted(self, skeleton: PreTrainedModel) -> Readers:
         """Some architectures store other tensors than they hold. Transformers converts them, all at once."""
         model, report = AutoModelForCausalLM.from_pretrained(
-            self._place,
+            self.place,
             revision=self._revision,
             config=skeleton.config,
             dtype="auto",
@@ -131,7 +131,7 @@ class Pretrained:
 
     def _file(self, name: str) -> Path | None:
         try:
-            found = cached_file(self._place, name, revision=self._revision)
+            found = cached_file(self.place, name, revision=self._revision)
         except OSError:
             return None
         return Path(found) if found else None

@@ -28,10 +28,6 @@ class Snapshot:
     slices: Sequence[Slice]
     stock_files: Mapping[str, bytes]  # the main process's are written
 
-    @property
-    def size(self) -> int:
-        return sum(tensor.nbytes for piece in self.slices for tensor in piece.tensors.values())
-
     def copied(self) -> Self:
         """On the host, and safe from further updates."""
         copies = [

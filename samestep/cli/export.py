@@ -1,0 +1,19 @@
+"""Write any checkpoint as a stock Transformers model."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", metavar="RUN", help="a run's folder, or one checkpoint's")
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new folder for the model")
+    parser.add_argument("--step", type=int, help="the checkpoint's step; by default the newest whole one")
+    parser.add_argument(
+        "--base", metavar="MODEL", help="after bias or LoRA tuning: the base model, if it has moved"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from samestep.console import say
+    from samestep.runs.export import export
+
+    say(f"Wrote {export(args.run_dir, args.out, step=args.step, base=args.base)}")

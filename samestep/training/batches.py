@@ -1,0 +1,78 @@
+"""This process's micro-batches of each step, fetched ahead."""
+
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+
+from samestep.data.rows import IGNORE
+from samestep.model.batch import Batch
+from samestep.parallel.layout import Layout
+from samestep.training.job import Job
+
+STEPS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class StepBatches:
+    rounds: list[list[Batch]]  # this process's, as `Layout.backward` takes them
+    trained: int  # tokens that carry a loss, over all processes
+    inputs: int  # tokens that are not padding, over all processes
+    waited: float = 0.0  # seconds
+
+
+class Batches:
+    """Step k, from 0, takes rows k * n to (k + 1) * n of the stream, whatever the layout."""
+
+    def __init__(self, job: Job, layout: Layout, first_step: int) -> None:
+        self._job = job
+        self._layout = layout
+        self._next = first_step
+        self._reader = ThreadPoolExecutor(1, "samestep-rows")
+        self._ahead: deque[Future[StepBatches]] = deque()
+        for _ in range(STEPS_AHEAD):
+            self._request()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reader.shutdown(cancel_futures=True)
+
+    def take(self) -> StepBatches:
+        began = time.perf_counter()
+        mine = self._ahead.popleft().result()
+        waited = time.perf_counter() - began
+        self._request()
+
+        team = self._layout.team
+        readers = team.size // self._layout.data_size  # the stages of a pipeline all read the same rows
+        trained, inputs = (count // readers for count in team.total(mine.trained, mine.inputs))
+        return StepBatches(mine.rounds, trained, inputs, waited)
+
+    def _request(self) -> None:
+        self._ahead.append(self._reader.submit(self._read, self._next))
+        self._next += 1
+
+    def _read(self, step: int) -> StepBatches:
+        recipe, corpus, layout = self._job.recipe, self._job.corpus, self._layout
+        split, count, seq_len = layout.split, recipe.rows_per_step, recipe.data.seq_len
+        first, end = (count * rank // layout.data_size for rank in (layout.data_rank, layout.data_rank + 1))
+        rows = corpus.train.read(np.arange(first, end, dtype=np.int64) + step * count)
+
+        # Rows that carry no loss fill the gap. Each is one long example of token 0.
+        shape = split.slots, seq_len
+        input_ids, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
+        position_ids = np.tile(np.arange(seq_len, dtype=np.int64), (split.slots, 1))
+        input_ids[: len(rows)], targets[: len(rows)] = rows.input_ids, rows.targets
+        position_ids[: len(rows)] = rows.position_ids
+
+        columns = [input_ids, targets, position_ids] if corpus.packed else [input_ids, targets]
+        pieces = zip(*(torch.from_numpy(column).split(split.rows) for column in columns), strict=True)
+        batches = [Batch.of(*piece) for piece in pieces]
+        rounds = [batches[start : start + split.chunks] for start in range(0, len(batches), split.chunks)]
+        return StepBatches(rounds, sum(batch.trained for batch in batches), int(rows.lengths.sum()))

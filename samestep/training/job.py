@@ -1,0 +1,113 @@
+"""A recipe, opened and checked: everything that can be refused before the processes meet."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from samestep.config import Recipe
+from samestep.config.training import Init
+from samestep.data.corpus import Corpus, open_corpus
+from samestep.errors import InputError
+from samestep.evaluation.during_training import Evaluator
+from samestep.model.anatomy import aux_loss_weight, context_of
+from samestep.model.assembly import Assembly, Compute
+from samestep.model.blueprint import Blueprint
+from samestep.model.configuration import model_config, require_known_keys
+from samestep.model.pretrained import Pretrained
+from samestep.optim.groups import parameter_groups
+from samestep.parallel.launch import DTYPES, Launch
+from samestep.training.arithmetic import flops_per_token
+
+DEFAULT_STEPS = 1000
+# The arithmetic, for each process, that repays compiling: some minutes of it on either kind of device.
+WORTH_COMPILING_FLOPS = {"cuda": 2e16, "cpu": 2e14}
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    launch: Launch
+    corpus: Corpus
+    blueprint: Blueprint
+    evaluator: Evaluator
+    steps: int
+
+    @property
+    def epochs(self) -> float:
+        return self.epochs_after(self.steps)
+
+    def epochs_after(self, steps: int) -> float:
+        return steps * self.recipe.rows_per_step / self.corpus.train.rows_per_epoch
+
+    @property
+    def frozen_dtype(self) -> torch.dtype:
+        return DTYPES.get(self.recipe.tuning.frozen_precision, self.launch.dtype)
+
+    @property
+    def context(self) -> int | None:
+        """The most positions that evaluation may use. From scratch, later ones were never trained."""
+        return context_of(self.blueprint.config) if self.blueprint.pretrained else self.recipe.data.seq_len
+
+    @property
+    def compiled(self) -> bool:
+        launch, settings = self.launch, self.recipe.train
+        if settings.compile != "auto":
+            return settings.compile
+        if not launch.compiles_well or aux_loss_weight(self.blueprint.config):  # routing has changing shapes
+            return False
+        flops = flops_per_token(self.blueprint.outline, self.recipe.data.seq_len) * settings.batch_tokens
+        worthwhile = flops * self.steps / launch.processes > WORTH_COMPILING_FLOPS[launch.device_type]
+        return worthwhile and _has_compiler(launch.device_type)
+
+    def assembly(self, device: torch.device, *, resuming: bool = False) -> Assembly:
+        compute = Compute(device, self.launch.dtype, self.frozen_dtype, self.compiled)
+        return Assembly(self.blueprint, compute, resuming=resuming)
+
+
+def open_job(recipe: Recipe, launch: Launch) -> Job:
+    """Prepares data if need be, so no process group may be waiting. No weights are read yet."""
+    model = recipe.model
+    if model.pretrained and model.init != Init():
+        raise InputError("model.init: a pretrained model is not initialised. Set model.init=null.")
+    if recipe.tuning.frozen_precision not in ("auto", "fp32", launch.precision):
+        raise InputError(
+            f"tuning.frozen_precision: {recipe.tuning.frozen_precision} needs the same train.precision, "
+            f"which is {launch.precision}."
+        )
+
+    pretrained = Pretrained(model.pretrained, model.revision) if model.pretrained else None
+    require_known_keys(recipe, pretrained)  # a typing error should not have to wait for the data
+    corpus = open_corpus(recipe)
+    blueprint = Blueprint(recipe, model_config(recipe, corpus.tokenizer, pretrained), pretrained)
+    parameter_groups(blueprint.outline, recipe.optim)
+    return Job(recipe, launch, corpus, blueprint, Evaluator(recipe, corpus), _steps(recipe, corpus))
+
+
+def require_compiler(job: Job) -> None:
+    if job.compiled and not _has_compiler(job.launch.device_type):
+        needs = "Triton and a GPU that it supports" if job.launch.device_type == "cuda" else "a C++ compiler"
+        raise InputError(f"train.compile: needs {needs}. Set train.compile=false.")
+
+
+def _steps(recipe: Recipe, corpus: Corpus) -> int:
+    length = recipe.train
+    if length.tokens:
+        return math.ceil(length.tokens / length.batch_tokens)
+    if length.epochs:
+        return max(math.ceil(round(length.epochs * corpus.train.rows_per_epoch / recipe.rows_per_step, 9)), 1)
+    return length.steps or DEFAULT_STEPS
+
+
+def _has_compiler(device_type: str) -> bool:
+    if device_type == "cuda":
+        from torch.utils._triton import has_triton
+
+        return has_triton()
+
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        return bool(get_cpp_compiler())
+    except RuntimeError:
+        return False

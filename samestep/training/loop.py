@@ -1,0 +1,63 @@
+"""The training loop. Pretraining, instruction tuning and fine-tuning all run this, under every layout."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from samestep.model.seeds import seed_for
+from samestep.optim.schedule import rate_factors
+from samestep.parallel.layout import Layout, Outcome
+from samestep.training.batches import Batches, StepBatches
+from samestep.training.job import Job
+from samestep.training.progress import Progress
+from samestep.training.reporting import Reporter
+from samestep.training.saving import Saver
+from samestep.training.stops import Stopped
+
+
+def train_steps(
+    job: Job,
+    layout: Layout,
+    progress: Progress,
+    reporter: Reporter,
+    saver: Saver,
+    check_stop: Callable[[], None],
+) -> None:
+    """Train to the run's end, or raise `Stopped`. Either way, the state is that after `progress.step`."""
+    rate_factor = rate_factors(job.recipe.schedule, job.steps)
+    stop_at = job.recipe.train.stop_at_step
+
+    with Batches(job, layout, progress.step) as batches:
+        while True:
+            if not progress.reported:  # step 0 has a line too
+                reporter.report()
+                saver.save_if_due(progress)
+            if progress.step == job.steps:
+                return
+            if stop_at is not None and progress.step >= stop_at:
+                raise Stopped(f"train.stop_at_step is {stop_at}")
+
+            began, factor = time.perf_counter(), rate_factor(progress.step)
+            seed_dropout(job.recipe.seed, progress.step, layout)
+            rows = batches.take()
+            outcome = take_step(layout, rows, factor, check_stop)
+            reporter.count(rows, outcome, factor, time.perf_counter() - began)
+
+
+def take_step(
+    layout: Layout, rows: StepBatches, rate_factor: float, check_stop: Callable[[], None]
+) -> Outcome:
+    """The loss is a sum, divided once: by the trained tokens of the whole step, over all processes."""
+    for micro_batches in rows.rounds:
+        check_stop()  # the weights are untouched so far, so a long step can be dropped and taken again
+        layout.backward(micro_batches, 1 / max(rows.trained, 1))
+    return layout.update(rate_factor)
+
+
+def seed_dropout(seed: int, step: int, layout: Layout) -> None:
+    """Afresh at each step, so that a checkpoint needs no generator's state."""
+    chosen, device = seed_for(seed, "dropout", step, layout.team.rank), layout.team.device
+    torch.default_generator.manual_seed(chosen)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(chosen)

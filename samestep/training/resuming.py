@@ -1,0 +1,91 @@
+"""Finding the checkpoint to go on from, and loading it into any layout."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep.console import warn
+from samestep.errors import InputError
+from samestep.files import remove
+from samestep.optim.scaling import LossScale
+from samestep.parallel.layout import Layout
+from samestep.parallel.team import Team
+from samestep.runs.checkpoint import Checkpoint, Damaged, checkpoint_folders
+from samestep.runs.folder import RunFolder
+from samestep.runs.journal import cut_after
+from samestep.runs.writing import clear_drafts
+from samestep.training.progress import Progress
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None  # None for a run that starts from step 0
+    damaged: dict[Path, str]  # the newer checkpoints, and what is wrong with each
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self.checkpoint.state if self.checkpoint else {}
+
+    @property
+    def loss_scale(self) -> LossScale | None:
+        return LossScale(**saved) if (saved := self.state.get("loss_scale")) else None
+
+    def progress(self) -> Progress:
+        return Progress(**self.state.get("progress", {}))
+
+
+def find_start(run: RunFolder, team: Team) -> Start:
+    """The newest whole checkpoint. The processes share the work of checking it. Nothing is changed."""
+    damaged = {}
+    for folder in team.on_main(lambda: list(checkpoint_folders(run.checkpoints).values())):
+        if not (damage := _damage(folder, team)):
+            return Start(Checkpoint.open(folder), damaged)
+        damaged[folder] = damage
+
+    if damaged:
+        folder, damage = next(iter(damaged.items()))
+        raise InputError(
+            f"{folder} is damaged ({damage}), and no whole checkpoint is left. Restore one from a copy, or "
+            f"remove {run.checkpoints} to train from the start."
+        )
+    return Start(None, {})
+
+
+def _damage(folder: Path, team: Team) -> str | None:
+    def my_share() -> str | None:
+        try:
+            return Checkpoint.open(folder).damage(team.rank, team.size)
+        except Damaged as error:
+            return str(error)
+
+    return next(filter(None, team.each(my_share)), None)
+
+
+def rewind(run: RunFolder, start: Start, progress: Progress) -> None:
+    """Clear away what the run wrote after its checkpoint. For the main process, once nothing can be refused."""
+    run.checkpoints.mkdir(exist_ok=True)
+    clear_drafts(run.checkpoints)
+    clear_drafts(run.path)
+
+    for folder, damage in start.damaged.items():
+        aside = folder.with_name(f"damaged-{folder.name}")
+        warn(
+            f"{folder} is damaged ({damage}). Falling back to step {progress.step}; it is kept as {aside.name}."
+        )
+        remove(aside)
+        folder.rename(aside)
+
+    last_reported = progress.step if progress.reported else progress.step - 1
+    for path in (run.metrics_file, run.samples_file):
+        cut_after(path, last_reported)
+
+
+@torch.no_grad()
+def load(checkpoint: Checkpoint, layout: Layout, updates: int) -> None:
+    """Each process reads just the stretches that it holds."""
+    for piece in layout.slices():
+        for key, tensor in piece.tensors.items():
+            checkpoint.read_into(tensor, piece.name, key, piece.start)
+    layout.loaded(updates)

@@ -1,0 +1,99 @@
+"""From a checked job to a model that is ready to take its next step."""
+
+import time
+from typing import Any
+
+from samestep.console import say, warn
+from samestep.errors import InputError, first_line
+from samestep.model.soundness import require_sound_attention
+from samestep.parallel.layout import Layout
+from samestep.parallel.layouts import build_layout
+from samestep.parallel.scoring import LayoutScorer
+from samestep.parallel.split import Split, split_step
+from samestep.parallel.team import Team
+from samestep.runs.folder import RunFolder
+from samestep.training.job import Job
+from samestep.training.memory import GIB, capacity_of, estimate, fitting_split
+from samestep.training.resuming import Start, load
+from samestep.training.summary import aligned, summarise
+
+SHARED_FOLDER_SECONDS = 90  # a network file system may take a minute to show a new file
+
+
+def agreed_split(job: Job, team: Team, before: dict[str, Any]) -> Split:
+    """An `auto` size is chosen anew only if the hardware is not what the checkpoint's state `before` had."""
+    launch, capacity = job.launch, min(team.gather(capacity_of(team.device)))
+    split = fitting_split(job, capacity)
+
+    hardware = [before.get(key) for key in ("layout", "processes", "device", "precision")]
+    if (
+        hardware == [launch.name, launch.processes, launch.device_type, launch.precision]
+        and before["recipe"]["train"]["micro_batch_size"] == job.recipe.train.micro_batch_size == "auto"
+    ):
+        earlier = split_step(job.recipe, launch, before["micro_batch_size"])
+        split = earlier if estimate(job, earlier).total <= capacity else split
+
+    if (needed := estimate(job, split).total) > capacity:
+        warn(
+            f"this needs about {needed / GIB:.1f} GiB on each device, which has {capacity / GIB:.1f}. "
+            "`samestep plan` shows what takes it."
+        )
+    return split
+
+
+def ready_layout(job: Job, team: Team, split: Split, start: Start) -> Layout:
+    assembly = job.assembly(team.device, resuming=start.checkpoint is not None)
+    layout = build_layout(assembly, job.launch, team, split, start.loss_scale)
+    if start.checkpoint:
+        load(start.checkpoint, layout, start.progress().updates)
+
+    kind, exact = job.blueprint.config.model_type, job.launch.precision == "fp32"
+    try:
+        require_sound_attention(
+            LayoutScorer(layout, job.context), kind, packed=job.corpus.packed, exact=exact
+        )
+    except (RuntimeError, IndexError, TypeError, AssertionError) as error:
+        if team.size > 1 or "memory" in str(error):
+            raise
+        raise InputError(
+            f"model.config: this {kind} fails on its first tokens: {first_line(error)}"
+        ) from None
+    return layout
+
+
+def announce(job: Job, layout: Layout) -> None:
+    more = [("stages", layout.description)] if layout.description else []
+    say(aligned([("run", job.recipe.run_dir), *summarise(job, layout.split), *more]))
+    if job.recipe.schedule.warmup_steps >= job.steps:
+        warn(
+            f"schedule.warmup_steps is {job.recipe.schedule.warmup_steps}, so the run ends within its warm-up."
+        )
+
+
+def require_same_everywhere(job: Job, identity: dict[str, Any], team: Team) -> None:
+    """Machines that read different files would train without a word of it."""
+    base = identity["base_model"]
+    mine = {
+        "tokenizer": identity["tokenizer"],
+        "data.train": identity["data"],
+        "model.pretrained": base and base["fingerprint"],
+        **job.recipe.model_dump(
+            include={"seed", "train", "optim", "schedule", "tuning", "eval", "checkpoint"}
+        ),
+    }
+    main, *others = team.gather(mine)
+    for rank, theirs in enumerate(others, start=1):
+        if key := next((key for key in main if main[key] != theirs[key]), None):
+            raise InputError(
+                f"{key}: differs between process 0 and process {rank}. Give all machines the same."
+            )
+
+
+def require_shared(run: RunFolder, run_id: str) -> None:
+    deadline = time.monotonic() + SHARED_FOLDER_SECONDS
+    while not (run.record_file.exists() and run.record()["run_id"] == run_id):
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"run_dir: {run.path} is not the same folder on every machine. Use shared storage."
+            )
+        time.sleep(0.5)

@@ -1,0 +1,54 @@
+"""Requests to stop: signals, the wall-time limit, and a launcher that has died."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+from samestep.parallel.launcher import Launcher
+from samestep.parallel.team import Team
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class Stopped(Exception):
+    """Raised on all processes at the same point. The message is the reason."""
+
+
+class Stops:
+    """While this is entered, a signal only sets a flag, however often it arrives."""
+
+    def __init__(self, launcher: Launcher | None, deadline: float | None) -> None:
+        self.trouble: Callable[[], bool] = lambda: False  # in work that goes on beside training
+        self.signalled: str | None = None
+        self._launcher = launcher
+        self._deadline = deadline  # on `time.monotonic`
+        self._replaced: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._replaced = {number: signal.signal(number, self._note) for number in SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._replaced.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def check(self, team: Team) -> None:
+        """Raise `Stopped` if any process has a reason to. All processes call this together."""
+        reason = self._reason()
+        if team.total(reason is not None)[0]:
+            raise Stopped(next(found for found in team.gather(reason) if found))
+
+    def _note(self, number: int, _: object) -> None:
+        self.signalled = signal.Signals(number).name
+
+    def _reason(self) -> str | None:
+        if self.signalled:
+            return self.signalled
+        if self._deadline and time.monotonic() > self._deadline:
+            return "train.stop_after_minutes"
+        if self._launcher and self._launcher.is_gone:
+            return "the launcher has ended"
+        return "a checkpoint failed" if self.trouble() else None

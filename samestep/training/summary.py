@@ -1,0 +1,55 @@
+"""A job in a few lines, for the start of a run and for `samestep plan`."""
+
+import math
+import re
+from collections import Counter
+
+from samestep.model.anatomy import count_parameters
+from samestep.parallel.split import Split
+from samestep.training.job import Job
+
+
+def summarise(job: Job, split: Split) -> list[tuple[str, str]]:
+    """Labels and their text."""
+    recipe, corpus, outline = job.recipe, job.corpus, job.blueprint.outline
+    optim, schedule = recipe.optim, recipe.schedule
+    origin = f"from {recipe.model.pretrained}" if recipe.model.pretrained else "from scratch"
+    held_out = sum(len(source) for source in corpus.val)
+    matrices = f", {optim.muon.lr:g} for the matrices" if optim.name == "muon" else ""
+
+    return [
+        ("model", f"{type(outline).__name__} {origin}"),
+        ("parameters", _parameters(job)),
+        *([("trained", _trained_names(job))] if recipe.tuning.method != "full" else []),
+        ("tokenizer", f"{corpus.tokenizer.name}, {corpus.tokenizer.vocab_size:,} tokens"),
+        (
+            "data",
+            f"{corpus.train.rows_per_epoch:,} rows of {recipe.data.seq_len:,} tokens, {held_out:,} to validate",
+        ),
+        *(("", note) for note in corpus.notes),
+        ("length", f"{job.steps:,} steps of {recipe.train.batch_tokens:,} tokens, {job.epochs:,.3g} epochs"),
+        (
+            "optimizer",
+            f"{optim.name} at {optim.lr:g}{matrices}, {schedule.name}, {schedule.warmup_steps} of warm-up",
+        ),
+        ("layout", f"{job.launch}{', compiled' if job.compiled else ''}"),
+        ("each step", f"{split.rounds * split.chunks} x {split.rows} rows on each process"),
+    ]
+
+
+def aligned(entries: list[tuple[str, str]]) -> str:
+    width = max(len(label) for label, _ in entries) + 2
+    return "\n".join(label.ljust(width) + text.replace("\n", "\n" + " " * width) for label, text in entries)
+
+
+def _parameters(job: Job) -> str:
+    shapes = job.blueprint.trained_shapes.values()
+    total, trained = count_parameters(job.blueprint.outline), sum(map(math.prod, shapes))
+    matrices = sum(math.prod(shape) for shape in shapes if len(shape) >= 2)
+    which = "all train" if trained == total else f"{trained:,} train ({trained / total:.2%})"
+    return f"{total:,}; {which}: {matrices:,} in matrices, {trained - matrices:,} without weight decay"
+
+
+def _trained_names(job: Job) -> str:
+    kinds = Counter(re.sub(r"\.\d+\.", ".*.", name) for name in job.blueprint.trained_shapes)
+    return "\n".join(name + (f" ({count})" if "*" in name else "") for name, count in kinds.items())
