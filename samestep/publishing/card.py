@@ -154,7 +154,7 @@ def _samples(run: RunFolder, step: int) -> list[str]:
 
 def _data(recipe: Recipe, notes: list[str]) -> list[str]:
     rows = [
-        [use, code(_source_name(source)), "all rows" if source.weight is None else f"{source.weight:g}"]
+        [use, code(_source_name(source)), _weight(source, sources)]
         for use, sources in [("Training", recipe.data.train), ("Validation", recipe.data.val)]
         for source in sources
     ]
@@ -163,6 +163,10 @@ def _data(recipe: Recipe, notes: list[str]) -> list[str]:
         table(["Use", "Source", "Weight"], rows),
         *([block("\n".join(notes))] if notes else []),
     ]
+
+
+def _weight(source: Source, sources: list[Source]) -> str:
+    return f"{source.weight or 1:g}" if any(other.weight for other in sources) else "all rows"
 
 
 def _source_name(source: Source) -> str:
