@@ -60,7 +60,7 @@ def _marked_encoding(start: bytes, name: str) -> str | None:
         return marked
     if what := next((what for magic, what in _NOT_TEXT.items() if start.startswith(magic)), None):
         raise InputError(f"{name}: this is {what}.")
-    if b"\0" in start[:512]:
+    if start[:512].count(0) > 1:
         raise InputError(
             f"{name}: holds zero bytes, so it is binary, or UTF-16 with no byte-order mark. Save it as "
             "UTF-8, or leave it out."

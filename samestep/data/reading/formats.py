@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path, PurePath
 
 from samestep.data.reading.file import COMPRESSED_SUFFIXES, File
@@ -91,4 +90,4 @@ def _suffix(name: str) -> str:
 
 
 def _local(path: str | os.PathLike[str]) -> File:
-    return File(os.fspath(path), partial(Path(path).open, "rb"))
+    return File(os.fspath(path), lambda: Path(path).open("rb"))

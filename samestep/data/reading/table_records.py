@@ -41,12 +41,14 @@ def table_records(file: File, on_malformed: OnMalformed, field: str | None) -> I
     pieces = read_text(file)
     start = next(pieces, "")
     if not (header := _find_header(start, field)):
+        if start.strip(_DELIMITERS + ' \n"'):
+            raise InputError(
+                f"{file.name}: no header in the first {_SAMPLE_ROWS} rows. Name the columns in the first."
+            )
         return
 
-    # As typed by hand: a space after every comma, in every row.
-    spaced = all(cell.startswith(" ") for row in [header.cells, *header.below] for cell in row[1:])
     lines = _Lines(split_lines(chain([start], pieces), file.name), file.name)
-    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced and len(header.cells) > 1)
+    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=_is_spaced(header))
 
     if sum(map(_filled, islice(rows, header.row))):
         warn_once(
@@ -142,6 +144,12 @@ def _fits(header: _Header) -> bool:
     named = _filled(header.cells) + (not header.cells[0].strip())
     alike = sum(len(row) >= named >= _filled(row) for row in header.below)
     return 2 * alike >= len(header.below)
+
+
+def _is_spaced(header: _Header) -> bool:
+    """Whether a space follows each delimiter, as typed by hand: all through the header, and mostly below."""
+    below = [cell.startswith(" ") for row in header.below for cell in row[1:]]
+    return all(cell.startswith(" ") for cell in header.cells[1:]) and 2 * sum(below) > len(below)
 
 
 def _filled(cells: Iterable[str]) -> int:

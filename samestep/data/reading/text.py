@@ -13,9 +13,8 @@ def read_text(file: File) -> Iterator[str]:
     for piece in decode(file.blocks(), file.name):
         piece = held + piece
         piece, held = (piece[:-1], "\r") if piece.endswith("\r") else (piece, "")
-        # A carriage return alone is content, except in a file that knows no other line ending.
         if returns_end_lines is None and ("\n" in piece or "\r" in piece):
-            returns_end_lines = "\n" not in piece
+            returns_end_lines = _returns_end_lines(piece)
         if "\r" in piece:
             piece = piece.replace("\r\n", "\n")
             piece = piece.replace("\r", "\n") if returns_end_lines else piece
@@ -23,6 +22,12 @@ def read_text(file: File) -> Iterator[str]:
             yield piece
     if held:
         yield held if returns_end_lines is False else "\n"
+
+
+def _returns_end_lines(start: str) -> bool:
+    """A carriage return alone is content, unless the first line and most others end so, as on old Macs."""
+    first_line = start.replace("\r\n", "\n").partition("\n")[0]
+    return "\r" in first_line and start.count("\r") >= start.count("\n")
 
 
 def split_lines(pieces: Iterable[str], name: str) -> Iterator[str]:

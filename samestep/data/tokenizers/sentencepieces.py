@@ -51,7 +51,7 @@ def _read(path: Path) -> tuple[bytes, Any]:
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto()
+    proto = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     try:
         content = path.read_bytes() if path.stat().st_size <= MAX_MODEL_BYTES else b""
         proto.ParseFromString(content)
@@ -69,7 +69,9 @@ def _read(path: Path) -> tuple[bytes, Any]:
 
 
 def _normalizer(rules: Any) -> normalizers.Normalizer:
-    steps = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    steps: list[normalizers.Normalizer] = []
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
     if rules.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
     if rules.add_dummy_prefix:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from samestep.config.data import Source
 from samestep.console import say
@@ -29,7 +29,7 @@ _MAX_VOCAB_SIZE = 1 << 22
 _LINE_CHARS = 2048
 _LINE = re.compile(rf"[^\n]{{1,{_LINE_CHARS}}}")
 _FIXED_PIECES = 3 + 256  # <unk>, <s>, </s> and the bytes
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     # These four let any text come back exactly from its ids.
     "byte_fallback": True,
     "normalization_rule_name": "identity",

@@ -74,6 +74,7 @@ SAVED = {
     "excel.csv": table(";").replace("\n", "\r\n").encode("cp1252"),
     "excel-unicode.tsv": table("\t").encode("utf-16"),
     "tabs-named.csv": table("\t").encode("utf-8-sig"),
+    "macintosh.csv": table().replace("\n", "\r").replace("two\r\r", "two\n\n"),
     "header.CSV": table(header=(" Prompt", "RESPONSE ")),
     "title.csv": "Export, March\n\n" + table(),
     "padded-title.csv": "sep=;\nExport;\n;\n" + table(";") + ";\n\n",
@@ -115,6 +116,13 @@ def test_a_header_of_unknown_names_is_found_below_a_title(write, capsys):
     assert "header is taken to be line 2" in capsys.readouterr().err
 
 
+def test_a_space_typed_after_each_comma_is_no_part_of_a_cell(write):
+    assert fields(write("a.csv", 'a, b\n1, "2, 3"\n4, 5\n')) == [
+        {"a": "1", "b": "2, 3"},
+        {"a": "4", "b": "5"},
+    ]
+
+
 def test_a_row_that_spells_a_field_is_no_header(write):
     path = write("a.csv", "word,meaning\ninstruction,an order\ncat,an animal\n")
     assert [record["word"] for record in fields(path)] == ["instruction", "cat"]
@@ -122,7 +130,8 @@ def test_a_row_that_spells_a_field_is_no_header(write):
 
 def test_one_column_may_hold_other_delimiters_and_very_long_cells(write):
     cells = ["a;b", "c;d", "x" * 2_000_000]
-    assert fields(write("a.csv", "\n".join(["body", *cells]))) == [{"body": cell} for cell in cells]
+    path = write("a.csv", "\n".join(["body", *cells]))
+    assert ["".join(document) for document in read_documents(path, "body")] == cells
 
 
 def test_half_an_emoji_becomes_a_replacement_character(write):
@@ -158,6 +167,7 @@ REFUSED = {
     "inside.json": ('[{"a": 1},\n{"a":\n oops}]', "line 3: not valid JSON"),
     "arrays.jsonl": ('[{"a": 1}]\n[{"a": 2}]', "line 2: more follows"),
     "quote.csv": ('a,b\n1,"open\n2,3\n', "line 2: not valid CSV"),
+    "late.csv": ("\n" * 50 + table(), "no header in the first 20 rows"),
     "twice.csv": ("a,A\n1,2\n", "two columns are named `a`"),
     "cut.jsonl.gz": (gzip.compress(jsonl().encode())[:-9], "cut short"),
     "cut.jsonl.zst": (zstd(jsonl().encode())[:-9], "cut short"),
