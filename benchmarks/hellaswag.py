@@ -65,7 +65,7 @@ def time_lm_eval(model: str, items: Sequence[Item], device: str, batch_size: int
 def write_task(folder: Path, own_task: Path, items: Sequence[Item]) -> None:
     """lm-eval's own task, pointed at these items instead of the Hub's."""
     data = folder / "items.jsonl"
-    records = [item.record.fields | {"endings": item.endings, "label": item.label} for item in items]
+    records = [{**item.record.fields, "endings": item.endings, "label": item.label} for item in items]
     data.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
 
     task = {
