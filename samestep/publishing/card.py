@@ -86,7 +86,8 @@ def _summary(recipe: Recipe, run: RunFolder, step: int, lines: list[Line]) -> li
     if lines:
         rows.append(["Tokens", f"{lines[-1].get('tokens', 0):,}"])
     if isinstance(record.get("parameters"), int):
-        rows.append(["Parameters", f"{record['parameters']:,}"])
+        label = "Parameters, before merging the adapters" if recipe.tuning.method == "lora" else "Parameters"
+        rows.append([label, f"{record['parameters']:,}"])
     rows.append(["Training context", f"{recipe.data.seq_len:,} tokens"])
     return [f"{origin} with samestep.", table(["Size", "Count"], rows)]
 
