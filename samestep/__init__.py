@@ -8,16 +8,61 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samestep.config import Recipe, load_recipe, recipes
-    from samestep.errors import InputError
+    from samestep.data.inspection import inspect
+    from samestep.data.prepare import prepare
+    from samestep.data.tokenizers.training import train_tokenizer
+    from samestep.errors import InputError, TrainingError
+    from samestep.evaluation.evaluate import evaluate
+    from samestep.evaluation.generate import chat, generate
+    from samestep.publishing.hub import push
+    from samestep.publishing.importing import import_checkpoint
+    from samestep.publishing.plot import plot
+    from samestep.runs.export import export
+    from samestep.training.plan import plan
+    from samestep.training.run import train
+    from samestep.training.verify import verify
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Recipe", "load_recipe", "recipes"]
+__all__ = [
+    "InputError",
+    "Recipe",
+    "TrainingError",
+    "chat",
+    "evaluate",
+    "export",
+    "generate",
+    "import_checkpoint",
+    "inspect",
+    "load_recipe",
+    "plan",
+    "plot",
+    "prepare",
+    "push",
+    "recipes",
+    "train",
+    "train_tokenizer",
+    "verify",
+]
 
 _HOMES = {
     "InputError": "errors",
     "Recipe": "config",
+    "TrainingError": "errors",
+    "chat": "evaluation.generate",
+    "evaluate": "evaluation.evaluate",
+    "export": "runs.export",
+    "generate": "evaluation.generate",
+    "import_checkpoint": "publishing.importing",
+    "inspect": "data.inspection",
     "load_recipe": "config",
+    "plan": "training.plan",
+    "plot": "publishing.plot",
+    "prepare": "data.prepare",
+    "push": "publishing.hub",
     "recipes": "config",
+    "train": "training.run",
+    "train_tokenizer": "data.tokenizers.training",
+    "verify": "training.verify",
 }
 
 

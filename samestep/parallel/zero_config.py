@@ -14,11 +14,28 @@ Settings = dict[str, Any]
 
 _SOURCE = "samestep_source"  # the file that the settings came from, for messages
 _ONE_SOURCE = "The recipe is the one source of"
+_VARIABLES = {
+    "deepspeed_config_file": "DEEPSPEED_CONFIG_FILE",
+    "zero_stage": "DEEPSPEED_ZERO_STAGE",
+    "offload_optimizer_device": "DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE",
+    "offload_param_device": "DEEPSPEED_OFFLOAD_PARAM_DEVICE",
+    "gradient_clipping": "GRADIENT_CLIPPING",
+    "gradient_accumulation_steps": "GRADIENT_ACCUMULATION_STEPS",
+}
 
 
 def launch_settings() -> Settings:
-    """From the launcher's DeepSpeed JSON if it names one, else from its own keys. "auto" means unset."""
-    path = _from_launcher("DEEPSPEED_CONFIG_FILE")
+    """From what `accelerate launch` passed on of its `deepspeed_config`."""
+    keys = {key: os.environ.get(f"ACCELERATE_{variable}") for key, variable in _VARIABLES.items()}
+    if "gradient_clipping" not in os.environ.get("ACCELERATE_CONFIG_DS_FIELDS", ""):
+        del keys["gradient_clipping"]  # the launcher's default, not the user's wish
+    return read_settings(keys)
+
+
+def read_settings(keys: Mapping[str, Any]) -> Settings:
+    """From a launch config's `deepspeed_config`, and the JSON file that it may name. "auto" means unset."""
+    keys = {key: value for key, value in keys.items() if str(value).lower() not in ("none", "auto", "")}
+    path = keys.get("deepspeed_config_file")
     try:
         settings = _without_auto(json.loads(Path(path).read_bytes())) if path else {}
         zero = settings.setdefault("zero_optimization", {})
@@ -26,17 +43,13 @@ def launch_settings() -> Settings:
         raise InputError(f"{path}: not a DeepSpeed config: {first_line(error)}") from None
     settings[_SOURCE] = path or "the launch config"
 
-    zero.setdefault("stage", int(_from_launcher("DEEPSPEED_ZERO_STAGE") or 2))
+    zero.setdefault("stage", int(keys.get("zero_stage", 2)))
     for key in ("offload_optimizer", "offload_param"):
-        if device := _from_launcher(f"DEEPSPEED_{key.upper()}_DEVICE"):
+        if device := keys.get(f"{key}_device"):
             zero.setdefault(key, {"device": device})
-
-    # The launcher fills in a default for this one, so only a key of its config file counts.
-    if "gradient_clipping" in os.environ.get("ACCELERATE_CONFIG_DS_FIELDS", "") and (
-        clip := _from_launcher("GRADIENT_CLIPPING")
-    ):
-        settings.setdefault("gradient_clipping", float(clip))
-    if (count := int(_from_launcher("GRADIENT_ACCUMULATION_STEPS") or 1)) > 1:
+    if "gradient_clipping" in keys:
+        settings.setdefault("gradient_clipping", float(keys["gradient_clipping"]))
+    if (count := int(keys.get("gradient_accumulation_steps", 1))) > 1:  # the launcher's default is 1
         settings.setdefault("gradient_accumulation_steps", count)
     return settings
 
@@ -141,8 +154,3 @@ def _without_auto(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_auto(inner) for key, inner in value.items() if inner != "auto"}
     return value
-
-
-def _from_launcher(name: str) -> str | None:
-    value = os.environ.get(f"ACCELERATE_{name}", "none")
-    return None if value.lower() in ("none", "auto", "") else value

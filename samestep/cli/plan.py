@@ -1,0 +1,30 @@
+"""Check a recipe without training, and estimate its steps, memory and disk."""
+
+import argparse
+import dataclasses
+import json
+
+from samestep.cli._arguments import add_recipe, recipe_and_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument(
+        "--layout",
+        help="single, ddp, zero1, zero2, zero3, fsdp or pipeline; a bundled layout; or a launch config",
+    )
+    parser.add_argument(
+        "--gpus", type=int, metavar="N", help="how many, or 0 for a CPU (default: this machine's)"
+    )
+    parser.add_argument(
+        "--gpu-memory", type=float, metavar="GIB", help="of each (default: this machine's, or 80)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
+
+
+def run(args: argparse.Namespace) -> None:
+    from samestep.training.plan import plan
+
+    found = plan(*recipe_and_overrides(args), layout=args.layout, gpus=args.gpus, gpu_memory=args.gpu_memory)
+    facts = {key: value for key, value in dataclasses.asdict(found).items() if key != "summary"}
+    print(json.dumps(facts | {"fits": found.fits}) if args.json else found)

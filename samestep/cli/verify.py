@@ -1,0 +1,25 @@
+"""Check that a layout takes the same steps as one process.
+
+Start it as you would `samestep train`. It exits with 1 if they differ by more than rounding can explain.
+"""
+
+import argparse
+
+from samestep.cli._arguments import add_recipe, recipe_and_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--steps", type=int, default=4, metavar="N", help="how many to compare (default: 4)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from samestep.cli import FAILED
+    from samestep.console import is_main_process
+    from samestep.training.verify import verify
+
+    found = verify(*recipe_and_overrides(args), steps=args.steps)
+    if not is_main_process():
+        return 0  # a failure here would have the launcher end the main process before it has printed
+    print(found)
+    return 0 if found.passed else FAILED
