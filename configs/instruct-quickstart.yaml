@@ -9,7 +9,7 @@ model:
     intermediate_size: 256
     num_attention_heads: 4
     num_key_value_heads: 4
-    max_position_embeddings: 256
+    max_position_embeddings: 512
     tie_word_embeddings: true
 
 data:
@@ -18,7 +18,7 @@ data:
     # Written from this Python's docstrings on first use. Try your own: data.train=[my_chats.jsonl]
     - {path: data/stdlib_qa.jsonl, fetch: stdlib-qa}
   val_fraction: 0.05
-  seq_len: 256              # whole conversations are packed into rows of this length
+  seq_len: 512              # whole conversations are packed into rows of this length
 
 train:
   steps: 400

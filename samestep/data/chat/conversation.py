@@ -116,7 +116,10 @@ def _goes_on(messages: list[Message]) -> bool:
 
 
 def _message(item: Any, name: str, names: Mapping[str, str]) -> Message:
-    rest = fields_of(parsed(item), name)
+    item = parsed(item)
+    rest = fields_of(item, name)
+    spellings = {names.get("content", "content"), _SHAREGPT_NAMES["content"]}
+    has_content = any(str(key).strip().lower() in spellings for key in item)  # even if it is null
     speaker, content = (
         rest.pop(names.get(key, key), rest.pop(_SHAREGPT_NAMES[key], None)) for key in MESSAGE_FIELDS
     )
@@ -139,6 +142,11 @@ def _message(item: Any, name: str, names: Mapping[str, str]) -> Message:
         raise Malformed(f"{name} calls a tool, but its role is {speaker!r}")
     if calls:
         rest["tool_calls"] = [_call(call, f"a tool call in {name}") for call in calls]
+    elif not has_content:
+        raise Malformed(
+            f"{name} has no content or value; it has {', '.join(item)}. If its text has another name, map it "
+            "in the source, as in fields: {content: text}"
+        )
 
     return {"role": role, "content": _content(content, role, f"the content of {name}"), **rest}
 
@@ -171,7 +179,7 @@ def _as_function(value: Any, name: str) -> dict[str, Any]:
     """A tool or a call, in OpenAI's wrapper whether or not the file has it."""
     found = fields_of(parsed(value), name)
     if "function" not in found:
-        wrapper = {key: found.pop(key) for key in ("id", "type") if key in found}
+        wrapper: dict[str, Any] = {key: found.pop(key) for key in ("id", "type") if key in found}
         found = {"type": "function", **wrapper, "function": found}
 
     function = fields_of(found["function"], name)

@@ -54,7 +54,9 @@ def _answered(conversation: Conversation) -> Conversation:
         raise Dropped("no reply")
     if blank[replies[0]]:
         raise Dropped("empty reply")
-    if replies[0] and all(blank[: replies[0]]):
+    opening = range(replies[0])
+    asked = [index for index in opening if messages[index]["role"] == "user"] or opening
+    if asked and all(blank[index] for index in asked):
         raise Dropped("empty prompt")
 
     for last, following in pairwise(replies):

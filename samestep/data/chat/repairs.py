@@ -93,7 +93,7 @@ REPAIRS: dict[Repair, str] = {
 
 def versions(template: Template, conversation: Conversation) -> Iterator[tuple[Conversation, list[str]]]:
     """Forms of a conversation to try, least changed first, each with the reasons for its changes."""
-    known = {
+    known: dict[Repair, bool] = {
         _tools_as_text: template.knows_tools,
         _calls_as_text: template.knows_calls,
         _system_as_user: template.knows_system,
@@ -103,7 +103,7 @@ def versions(template: Template, conversation: Conversation) -> Iterator[tuple[C
     tried = []
     for count in range(len(optional) + 1):
         for chosen in combinations(optional, count):
-            version, reasons = conversation, []
+            version, reasons = conversation, list[str]()
             for repair, reason in REPAIRS.items():
                 if (repair in chosen or repair not in optional) and (repaired := repair(version)) != version:
                     version, reasons = repaired, [*reasons, reason]

@@ -95,6 +95,7 @@ def test_a_mapping_that_would_do_nothing_is_refused(chat, jsonl, source, message
     [
         '{"messages": [',
         '{"question": "Q"}',
+        '{"messages": [{"role": "user", "text": "Q"}, {"role": "assistant", "content": "A"}]}',
         '{"messages": [{"role": "robot", "content": "Q"}]}',
         '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
         '{"instruction": "Q", "output": {"text": "A"}}',

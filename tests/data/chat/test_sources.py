@@ -26,7 +26,7 @@ def test_what_is_cut_or_dropped_is_counted_by_reason_with_a_location(chat, said)
         said("user: Q"),
         said("user: Q"),
         said("user: Q", "assistant:  "),
-        said("user: ", "assistant: A"),
+        said("system: S", "user: ", "assistant: A"),
         said(f"user: {long}", "assistant: A"),
         said("user: Q", "assistant: fits", "user: Q", f"assistant: {long}"),
         said("user: Q", "assistant: before", "user: Q", "assistant: "),
