@@ -43,5 +43,7 @@ def _typed() -> Iterator[str]:
     with contextlib.suppress(EOFError):
         while True:
             print()
-            yield input("> ")
+            # A Ctrl-C meant for a reply that has just ended should not cost the conversation.
+            with contextlib.suppress(KeyboardInterrupt):
+                yield input("> ")
     print()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -251,6 +252,16 @@ def test_a_piped_chat_remembers_until_cleared(model, chatty, saved, command, mon
     first = stock_reply(model, opening, 8)
     second = stock_reply(model, f"{opening}{first};<user>Why?;<assistant>", 8)
     assert (done.status, done.out) == (0, f"{first}\n{second}\n{first}\n")
+
+
+def test_ctrl_c_at_the_prompt_does_not_end_a_typed_chat(model, chatty, saved, command, monkeypatch):
+    monkeypatch.setattr("sys.stdin", Mock(isatty=lambda: True))
+    monkeypatch.setattr("builtins.input", Mock(side_effect=[KeyboardInterrupt, "Hi", EOFError]))
+
+    done = command("chat", saved(model, chatty), "--greedy", "--max-new-tokens", 8)
+
+    assert done.status == 0
+    assert stock_reply(model, "<user>Hi;<assistant>", 8) in done.out
 
 
 def test_a_long_chat_drops_its_oldest_exchanges_and_keeps_the_system_message(sharp_model, chatty, saved):
