@@ -21,18 +21,18 @@ data:
   seq_len: 512              # whole conversations are packed into rows of this length
 
 train:
-  steps: 400
-  batch_tokens: 2048
+  steps: 700
+  batch_tokens: 1024
 
-optim: {lr: 5e-3}
-schedule: {name: cosine, warmup_steps: 20, min_lr_ratio: 0.1}
-eval: {every: 100, tokens: 16384}
-checkpoint: {every: 200}
+optim: {lr: 2e-3}
+schedule: {name: wsd, warmup_steps: 20, min_lr_ratio: 0.1}
+eval: {every: 175, tokens: 16384}
+checkpoint: {every: 350}
 
 # A model this small learns the form of an answer, and to stop. It learns no facts.
 samples:
   prompts:
     - What does math.sqrt do?
     - Describe str.upper.
-  max_new_tokens: 96
+  max_new_tokens: 160
   temperature: 0.5
