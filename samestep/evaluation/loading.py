@@ -15,6 +15,7 @@ from samestep.data.tokenizers import Tokenizer, load_tokenizer
 from samestep.errors import InputError, first_line
 from samestep.model.local import LocalScorer
 from samestep.runs.export import stock_model
+from samestep.runs.folder import RunFolder
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 ModelName = str | os.PathLike[str]
@@ -46,7 +47,12 @@ def load(name: ModelName, *, tokenizer: str | None, device: str, precision: Prec
         )
     _fuse_gelu(model)
     model.to(place).eval()
-    return Loaded(model, found, LocalScorer(model, dtype))
+
+    scorer = LocalScorer(model, dtype)
+    run = RunFolder(Path(name).expanduser())
+    if run.record_file.is_file() and not (recipe := run.recipe()).model.pretrained:
+        scorer.context = recipe.data.seq_len  # as during the run: later positions were never trained
+    return Loaded(model, found, scorer)
 
 
 def _weights(name: str, stock: str, dtype: torch.dtype) -> PreTrainedModel:
