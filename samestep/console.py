@@ -1,5 +1,6 @@
 """Messages for people. They go to standard error, once however many processes run."""
 
+import logging
 import os
 import sys
 
@@ -27,5 +28,11 @@ def quiet_libraries() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
     os.environ.setdefault("WANDB_SILENT", "true")
+    # DeepSpeed logs to standard output, and sets its logger's level itself when another library imports it.
+    logging.getLogger("DeepSpeed").addFilter(_is_error)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

@@ -31,3 +31,17 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    from tests.tiny import write_text
+
+    return write_text(tmp_path_factory.mktemp("text") / "words.txt")
+
+
+@pytest.fixture(scope="session")
+def replies(tmp_path_factory):
+    from tests.tiny import write_chat
+
+    return write_chat(tmp_path_factory.mktemp("replies") / "replies.jsonl")

@@ -9,10 +9,10 @@ from typing import Literal, get_args
 import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from samestep.data.tokenizers import Tokenizer, load_tokenizer
 from samestep.errors import InputError, first_line
+from samestep.model.activations import fuse_gelu
 from samestep.model.local import LocalScorer
 from samestep.runs.export import stock_model
 from samestep.runs.folder import RunFolder
@@ -45,7 +45,7 @@ def load(name: ModelName, *, tokenizer: str | None, device: str, precision: Prec
             f"{name}: the model knows {rows:,} tokens, but tokenizer {found.name} has {found.vocab_size:,}. "
             "Name the one it was trained with, by --tokenizer."
         )
-    _fuse_gelu(model)
+    fuse_gelu(model)
     model.to(place).eval()
 
     scorer = LocalScorer(model, dtype)
@@ -81,14 +81,6 @@ def _weights(name: str, stock: str, dtype: torch.dtype) -> PreTrainedModel:
             f"{absent[0]}. `samestep import` converts weights saved under other names."
         )
     return model
-
-
-def _fuse_gelu(model: PreTrainedModel) -> None:
-    """The same function as one kernel. Spelt out, it takes a tenth of GPT-2's time on a CPU."""
-    for module in list(model.modules()):
-        for name, child in module.named_children():
-            if type(child) in (NewGELUActivation, FastGELUActivation):
-                setattr(module, name, torch.nn.GELU(approximate="tanh"))
 
 
 def _device(name: str) -> torch.device:

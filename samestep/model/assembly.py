@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from samestep.errors import InputError
+from samestep.model.activations import fuse_gelu
 from samestep.model.anatomy import blocks_of
 from samestep.model.attention import use_unmasked_attention
 from samestep.model.blueprint import Blueprint, fill
@@ -77,12 +77,7 @@ def _as_fp32(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
 def _speed_up(model: PreTrainedModel, blueprint: Blueprint, compute: Compute) -> None:
     settings = blueprint.recipe.train
     use_unmasked_attention(model)
-
-    # The same function as one kernel, which keeps one tensor for the backward pass instead of five.
-    for module in list(model.modules()):
-        for name, child in module.named_children():
-            if type(child) in (NewGELUActivation, FastGELUActivation):
-                setattr(module, name, nn.GELU(approximate="tanh"))
+    fuse_gelu(model)
 
     if settings.activation_checkpointing:
         _recompute_activations(model)

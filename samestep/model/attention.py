@@ -54,7 +54,9 @@ def block_mask(position_ids: Tensor) -> BlockMask:
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (examples[row, query] == examples[row, key])
 
-    return create_block_mask(sees, rows, None, length, length, device=examples.device)
+    mask = create_block_mask(sees, rows, None, length, length, device=examples.device)
+    mask.ndim = 4  # type: ignore[attr-defined]  # GPT-2 asks before it passes a mask on
+    return mask
 
 
 def _suits_flex(model: PreTrainedModel) -> bool:

@@ -61,7 +61,7 @@ def newton_schulz(matrices: Tensor, iterations: int, dtype: torch.dtype) -> Tens
     """Each of [count, rows, columns] with its singular vectors kept and its singular values near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
-    x = (x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)).to(dtype)
+    x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-15)).to(dtype)
 
     for _ in range(iterations):
         gram = x @ x.mT

@@ -111,9 +111,7 @@ def _accelerator(launch: Launch) -> Accelerator:
     # DDP regroups its buckets after the first step, which changes how three or more gradients are summed,
     # and so the last bit of the first step after a resume. Looking for unused parameters stops that.
     keep_buckets = launch.device_type == "cpu" and launch.processes > 2
-    ddp = DistributedDataParallelKwargs(
-        broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=keep_buckets
-    )
+    ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True, find_unused_parameters=keep_buckets)
 
     # The launcher's wishes are in `launch` by now. Precision, sharding and compilation are done here, and
     # Accelerate must not do them a second time.

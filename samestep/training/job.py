@@ -8,6 +8,7 @@ import torch
 from samestep.config import Recipe
 from samestep.config.training import Init
 from samestep.data.corpus import Corpus, open_corpus
+from samestep.data.tokenizers import warn_if_overruled
 from samestep.errors import InputError
 from samestep.evaluation.during_training import Evaluator
 from samestep.model.anatomy import aux_loss_weight, context_of
@@ -81,6 +82,7 @@ def open_job(recipe: Recipe, launch: Launch) -> Job:
     corpus = open_corpus(recipe)
     blueprint = Blueprint(recipe, model_config(recipe, corpus.tokenizer, pretrained), pretrained)
     parameter_groups(blueprint.outline, recipe.optim)
+    warn_if_overruled(corpus.tokenizer, blueprint.config)
     return Job(recipe, launch, corpus, blueprint, Evaluator(recipe, corpus), _steps(recipe, corpus))
 
 

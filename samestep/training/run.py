@@ -66,10 +66,12 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> TrainResult:
     require_compiler(job)
 
     minutes = chosen.train.stop_after_minutes
-    with ExitStack() as on_main:  # ends last, so that Ctrl-C can cut the wait for uploads short
-        with Stops(launch.launcher, minutes and began + 60 * minutes) as stops, joined(launch) as team:
+    with joined(launch) as team, ExitStack() as on_main:
+        with Stops(launch.launcher, minutes and began + 60 * minutes) as stops:
             team.on_main(lambda: on_main.enter_context(holding(run)))
-            return _resume_or_start(job, team, run, stops, on_main)
+            result = _resume_or_start(job, team, run, stops, on_main)
+        team.on_main(on_main.close)  # waits for uploads, which Ctrl-C can now cut short
+        return result
 
 
 def _resume_or_start(job: Job, team: Team, run: RunFolder, stops: Stops, on_main: ExitStack) -> TrainResult:

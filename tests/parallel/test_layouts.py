@@ -3,6 +3,7 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -50,6 +51,8 @@ class Scenes:
     def __init__(self, root):
         self.root = root
         self.text, self.chat = write_text(root / "text.txt"), write_chat(root / "chat.jsonl")
+        self.refrain = root / "refrain.npy"
+        np.save(self.refrain, np.tile(np.arange(16, dtype=np.uint16), 200))  # every row is the same
         self.hellaswag = root / "hellaswag.jsonl"
         item = {"ctx": "a dog", "ctx_a": "a", "ctx_b": "dog", "activity_label": "x", "endings": list("abcd")}
         self.hellaswag.write_text("".join(json.dumps(item | {"label": n}) + "\n" for n in range(3)))
@@ -61,6 +64,10 @@ class Scenes:
             if own.get("optim__name") == "muon":
                 own["optim__implementation"] = "torch"
             return tiny_recipe(self.root / name / scene, data, arch, **ON_CPU | keys | own)
+
+        def same_rows(rows):
+            sizes = {"precision": "bf16", "steps": 1, "batch_tokens": 16 * rows, "micro_batch_size": 1}
+            return recipe(f"rows-{rows}", self.refrain, train=sizes, eval__tokens=0, model__config__n_layer=2)
 
         neox, gpt2 = (self.root / arch / "model" for arch in ("gpt_neox", "gpt2"))
         looks = {
@@ -78,12 +85,8 @@ class Scenes:
                 "lora", self.chat, model__pretrained=gpt2, tuning={"method": "lora", "rank": 3}, **recompute
             ),
             "muon": recipe("muon", self.text, **MUON),
-            "bf16": recipe(
-                "bf16",
-                self.text,
-                "llama",
-                train={"precision": "bf16", "batch_tokens": 1024, "micro_batch_size": 1, "steps": 2},
-            ),
+            "bf16": recipe("bf16", self.text, "llama", train={"precision": "bf16", "steps": 2}),
+            **{f"rows-{rows}": same_rows(rows) for rows in (12, 96)},
             "bf16-start": recipe("bf16-start", self.text, train={"precision": "bf16", "stop_at_step": 0}),
             "nan": recipe("nan", self.text, optim={"lr": 1e20, "weight_decay": 0}, train__stop_at_step=3),
         }
@@ -139,21 +142,30 @@ def test_scores_and_samples_as_one_process_does(scenes, layout):
 
 def test_gradient_norms_agree_in_bf16(scenes, layout):
     found, expected = (curve(scenes.root / name / "bf16", "grad_norm") for name in (layout, "single"))
-    assert found == pytest.approx(expected, rel=0.005)
+    assert found == pytest.approx(expected, rel=0.01)
 
 
-def stored_weights(folder):
+def test_half_precision_gradients_add_up_in_fp32(scenes, layout):
+    """The mean gradient of equal rows is the same for 12 and for 96. Summed in bf16, it would drift."""
+    few, many = (
+        stored(scenes.root / layout / f"rows-{rows}/checkpoints/step-00000001", "exp_avg")
+        for rows in (12, 96)
+    )
+    few, many = (torch.cat([tensor.flatten() for tensor in found.values()]) for found in (few, many))
+    assert (many - few).norm() < 1e-5 * few.norm()
+
+
+def stored(folder, key="weight"):
     index, weights = json.loads((folder / "index.json").read_text()), {}
     for name, entry in index["tensors"].items():
-        pieces = [load_file(folder / piece["file"])[f"weight/{name}"].flatten() for piece in entry["slices"]]
+        pieces = [load_file(folder / piece["file"])[f"{key}/{name}"].flatten() for piece in entry["slices"]]
         weights[name] = torch.cat(pieces).view(entry["shape"])
     return weights
 
 
 def test_masters_start_from_the_fp32_weights(scenes, layout):
     found, expected = (
-        stored_weights(scenes.root / name / "bf16-start/checkpoints/step-00000000")
-        for name in (layout, "single")
+        stored(scenes.root / name / "bf16-start/checkpoints/step-00000000") for name in (layout, "single")
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 

@@ -1,0 +1,40 @@
+#!/bin/bash
+# Train on several machines under Slurm, and requeue until the run has finished.
+#
+#     sbatch scripts/slurm.sbatch gpt2-124m [key=value ...]
+#
+#SBATCH --job-name=samestep
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Ten minutes before the time limit, every launcher gets SIGTERM and passes it on. The run saves and stops.
+#SBATCH --signal=TERM@600
+
+RUN_DIR=${RUN_DIR:-runs/$SLURM_JOB_NAME}  # on storage that all the machines share
+LAYOUT=${LAYOUT:-accelerate_configs/multinode.yaml}
+PROCESSES=$((SLURM_NNODES * ${SLURM_GPUS_ON_NODE:-8}))
+MAIN=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+
+# After a signal, a launcher waits this many seconds for the save, instead of 30.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
+# Preemption signals this script too, which must outlive the run to requeue it.
+trap : TERM
+
+# Each machine expands SLURM_NODEID itself.
+srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
+    --config_file "$LAYOUT" --num_machines "$SLURM_NNODES" --num_processes "$PROCESSES" \
+    --main_process_ip "$MAIN" --main_process_port "${PORT:-29500}" --deepspeed_multinode_launcher standard \
+    -m samestep train "$@" run_dir="$RUN_DIR"
+
+# The launcher's exit status does not tell a stop from a failure, but run.json does. One that this job did
+# not write is an earlier job's, and then this one was refused.
+if [[ $(stat -c %Y "$RUN_DIR/run.json") -ge $(($(date +%s) - SECONDS)) ]] &&
+    grep -q '"status": "stopped"' "$RUN_DIR/run.json"; then
+    scontrol requeue "$SLURM_JOB_ID"
+else
+    grep -q '"status": "finished"' "$RUN_DIR/run.json"
+fi

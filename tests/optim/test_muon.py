@@ -1,0 +1,73 @@
+import pytest
+import torch
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+
+from samestep import inspect, train
+from samestep.optim.orthogonal import newton_schulz
+from tests.plain import initial_model
+from tests.tiny import tiny_recipe
+
+
+def by_svd(matrix, iterations=5):
+    """Newton-Schulz is a polynomial in the singular values."""
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(iterations):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return (left * values @ right).float()
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (16, 64), (64, 16)])
+@pytest.mark.parametrize("decay", [1.0, 0.5])
+def test_newton_schulz_keeps_the_singular_vectors(shape, decay):
+    matrices = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0)) * decay ** torch.arange(
+        shape[1]
+    )
+    expected = torch.stack([by_svd(matrix) for matrix in matrices])
+    torch.testing.assert_close(newton_schulz(matrices, 5, torch.float32), expected, rtol=0, atol=5e-4)
+
+
+def output_groups(name, outputs):
+    """The outputs of each matrix that a weight holds."""
+    rows = torch.arange(outputs)
+    if "c_attn" in name:
+        return rows.chunk(3)
+    if "query_key_value" in name:  # three heads, each with 8 queries, 8 keys and 8 values
+        return [rows[rows // 8 % 3 == part] for part in range(3)]
+    return [rows]
+
+
+@pytest.mark.parametrize("arch", ["gpt2", "llama", "gpt_neox"])
+def test_steps_equal_a_plain_muon_beside_torchs_adamw(tmp_path, text, arch):
+    muon = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.2}
+    recipe = tiny_recipe(
+        tmp_path / "run", text, arch, optim={"name": "muon", "muon": muon}, schedule__name="constant"
+    )
+    train(recipe)
+
+    model, rows = initial_model(recipe, tmp_path), list(inspect(recipe, rows=28))
+    hidden = {n: p for n, p in model.named_parameters() if p.ndim == 2 and (".h." in n or ".layers." in n)}
+    rest = [p for n, p in model.named_parameters() if n not in hidden]
+    groups = [{"params": [p], "weight_decay": 0.3 * (p.ndim == 2)} for p in rest]
+    adam = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95), eps=1e-6)
+    momenta = dict.fromkeys(hidden, 0)
+
+    for step in range(4):
+        batch = rows[7 * step : 7 * step + 7]
+        logits = model(torch.tensor([row.input_ids for row in batch])).logits
+        functional.cross_entropy(logits.mT, torch.tensor([row.targets for row in batch])).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        adam.step()
+        for name, parameter in hidden.items():
+            weight, gradient = (t.T if arch == "gpt2" else t for t in (parameter.data, parameter.grad))
+            momenta[name] = 0.9 * momenta[name] + gradient
+            ahead = gradient + 0.9 * momenta[name]
+            weight *= 1 - 0.01 * 0.2
+            for outputs in output_groups(name, len(weight)):
+                weight[outputs] -= (
+                    0.01 * max(1, len(outputs) / weight.shape[1]) ** 0.5 * by_svd(ahead[outputs])
+                )
+        model.zero_grad()
+
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=5e-5)

@@ -1,0 +1,72 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn import functional
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from samestep import InputError, export, train
+from samestep.runs import merging
+from tests.tiny import curve, tiny_recipe, weights_of, write_text
+
+
+@pytest.mark.parametrize("arch", ["gpt2", "llama", "gpt_neox"])
+def test_the_reloaded_export_gives_the_logged_validation_loss(tmp_path, text, monkeypatch, arch):
+    monkeypatch.setattr(merging, "FILE_BYTES", 30_000)
+    val = write_text(tmp_path / "val.txt", words=40, seed=1)
+    train(tiny_recipe(tmp_path / "run", text, arch, data__val=val))
+    assert len(list((tmp_path / "run/model").glob("*.safetensors"))) > 1
+
+    model, report = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model", output_loading_info=True)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/model")
+    ids = torch.tensor([tokenizer.eos_token_id, *tokenizer.encode(val.read_text(), add_special_tokens=False)])
+    loss = functional.cross_entropy(model(ids[:80].view(5, 16)).logits.flatten(0, 1), ids[1:81])
+
+    assert not any(report.values())
+    assert loss.item() == pytest.approx(curve(tmp_path / "run", "val_loss")[-1], rel=1e-5)
+
+
+def test_an_untrained_export_never_yields_an_id_beyond_the_tokenizer(tmp_path, text):
+    train(tiny_recipe(tmp_path / "run", text, model__config__vocab_size=1024, train__stop_at_step=0))
+    model = AutoModelForCausalLM.from_pretrained(export(tmp_path / "run", tmp_path / "out"))
+    drawn = model.generate(torch.ones(8, 1, dtype=torch.int64), do_sample=True, top_k=0, max_new_tokens=20)
+    assert drawn.max() < 257
+
+
+def test_any_checkpoint_exports_without_deepspeed_or_the_data(tmp_path, text):
+    data = shutil.copy(text, tmp_path / "data.txt")
+    train(tiny_recipe(tmp_path / "long", data, checkpoint__every=2, schedule__name="constant"))
+    train(tiny_recipe(tmp_path / "short", data, train__steps=2, schedule__name="constant"))
+    data.unlink()
+
+    program = "import sys; sys.modules['deepspeed'] = None; from samestep.cli import main; sys.exit(main())"
+    words = ["export", tmp_path / "long", "--step", "2", "--out", tmp_path / "out/model"]
+    subprocess.run([sys.executable, "-c", program, *words], check=True)
+    torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(tmp_path / "short"), rtol=0, atol=0)
+
+    with pytest.raises(InputError, match=r"no checkpoint at step 3\. It has: 2, 4"):
+        export(tmp_path / "long", tmp_path / "other", step=3)
+    with pytest.raises(InputError, match="is not empty"):
+        export(tmp_path / "long", tmp_path / "out")
+
+
+def test_a_tuned_checkpoint_needs_exactly_its_base_model(tmp_path, text):
+    for seed in (0, 1):
+        train(tiny_recipe(tmp_path / f"base{seed}", text, seed=seed))
+    recipe = tiny_recipe(
+        tmp_path / "run", text, model__pretrained=tmp_path / "base0/model", tuning__method="bias"
+    )
+    train(recipe)
+    (tmp_path / "base0/model").rename(tmp_path / "moved")
+
+    with pytest.raises(InputError, match="--base"):
+        export(tmp_path / "run", tmp_path / "out/model")
+    with pytest.raises(InputError, match="holds other weights"):
+        export(tmp_path / "run", tmp_path / "out/model", base=tmp_path / "base1/model")
+    with pytest.raises(InputError, match=r"model\.pretrained: these are not the weights"):
+        train(recipe, {"model.pretrained": tmp_path / "base1/model"})
+
+    export(tmp_path / "run", tmp_path / "out/model", base=tmp_path / "moved")
+    torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(tmp_path / "run"), rtol=0, atol=0)

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from samestep import InputError, plan, train
+from samestep.cli import main
+from tests.launching import recipe_file
+from tests.tiny import curve, tiny_recipe
+
+GIB = 1 << 30
+# Transformers' default Llama has 7B parameters, and its default GPT-NeoX 20B.
+LARGE = {
+    "model__config": {},
+    "data__seq_len": 1024,
+    "train__batch_tokens": 1 << 20,
+    "train__micro_batch_size": "auto",
+}
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+
+
+def test_steps_epochs_and_disk_are_those_of_the_run(tmp_path, text, capsys):
+    recipe = tiny_recipe(tmp_path / "run", text, train__epochs=0.1, model__config__n_embd=96)
+    assert main(["plan", str(recipe_file(recipe, tmp_path / "recipe.yaml")), "--json"]) == 0
+    planned = json.loads(capsys.readouterr().out)
+    assert not (tmp_path / "run").exists()
+
+    assert planned["steps"] == train(recipe).step
+    assert planned["epochs"] == curve(tmp_path / "run", "epoch")[-1]
+    assert planned["disk"]["checkpoint"] == pytest.approx(size_of(tmp_path / "run/checkpoints"), rel=0.02)
+    assert planned["disk"]["model"] == pytest.approx(size_of(tmp_path / "run/model"), rel=0.02)
+
+
+def test_a_7b_model_is_planned_without_its_weights_and_fits_only_when_sharded(tmp_path, text):
+    recipe = tiny_recipe(tmp_path, text, "llama", eval__tokens=0, **LARGE)
+    plans = {name: plan(recipe, layout=name) for name in ("8gpu", "8gpu_zero1", "8gpu_zero2", "8gpu_zero3")}
+    count = plans["8gpu"].parameters
+
+    assert 6.4e9 < count < 6.8e9
+    assert plans["8gpu"].memory["optimizer"] == 8 * count
+    assert plans["8gpu_zero1"].memory["optimizer"] == count
+    assert [found.fits for found in plans.values()] == [False, True, True, True]
+    assert plans["8gpu_zero3"].micro_batch_size > plans["8gpu_zero1"].micro_batch_size
+    assert (
+        plan(recipe, layout="fsdp", gpus=8, gpu_memory=40).micro_batch_size
+        < plans["8gpu_zero3"].micro_batch_size
+    )
+
+
+def test_a_20b_pipeline_holds_its_share_of_the_frozen_weights_in_half_precision(tmp_path, text):
+    recipe = tiny_recipe(tmp_path, text, "gpt_neox", eval__tokens=0, tuning__method="bias", **LARGE)
+    found = plan(recipe, ["parallel.pipeline_stages=4"])
+    assert (found.layout, found.processes) == ("pipeline", 4)
+    assert found.memory["weights"] == pytest.approx(2 * found.parameters / 4, rel=0.1)
+
+
+def test_an_unknown_layout_is_refused(tmp_path, text):
+    with pytest.raises(InputError, match="Did you mean zero"):
+        plan(tiny_recipe(tmp_path, text), layout="zero")

@@ -1,0 +1,107 @@
+"""Bad input gets one message that names it, before anything is written."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from samestep import InputError, train
+from samestep.cli import main
+from tests.launching import launch, recipe_file
+from tests.tiny import tiny_recipe
+
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+
+
+@pytest.mark.parametrize(
+    ("arch", "override", "message"),
+    [
+        (
+            "gpt2",
+            "model.config.n_layers=2",
+            "model.config.n_layers: gpt2 has no such key. Did you mean n_layer?",
+        ),
+        ("gpt2", "model.config.n_head=5", "model.config: "),
+        ("gpt2", "model.config.n_layer=two", "model.config: "),
+        ("llama", "model.config.num_key_value_heads=2", "model.config: "),
+        ("gpt2", "model.config.vocab_size=100", "tokenizer: bytes has 257 tokens"),
+        ("gpt2", "model.arch=gtp2", "Did you mean gpt2?"),
+        ("gpt2", "model.pretrained=./no/such/folder", "model.pretrained: ./no/such/folder"),
+        ("bert", "seed=0", "lets tokens see later ones"),
+        ("gpt2", "data.seq_len=112", "data.seq_len: 112 is longer than the model's context of 96"),
+        ("gpt2", "data.train=missing.txt", "missing.txt"),
+        ("gpt2", "run_dir=/proc/run", "run_dir: cannot write"),
+        ("llama", "tuning.method=bias", "has no biases"),
+        ("gpt2", "tuning={method: bias, pattern: nothing}", "tuning.pattern"),
+        ("gpt2", "tuning={method: lora, targets: q_proj}", "tuning.targets: q_proj"),
+        ("gpt2", "tuning.frozen_precision=bf16", "tuning.frozen_precision"),
+        ("gpt2", "parallel.pipeline_stages=2", "2 stages need a multiple of 2 processes"),
+        pytest.param("gpt2", "train.device=cuda", "needs 1 GPU", marks=no_gpu),
+    ],
+)
+def test_refused_with_status_2_and_one_message(tmp_path, text, capfd, arch, override, message):
+    sharp = {"model__config__initializer_range": 0.3}
+    recipe = recipe_file(tiny_recipe(tmp_path / "run", text, arch, **sharp), tmp_path / "recipe.yaml")
+    assert main(["train", str(recipe), override]) == 2
+
+    errors = [line for line in capfd.readouterr().err.splitlines() if line.startswith("error: ")]
+    assert len(errors) == 1
+    assert message in errors[0]
+    assert not list(tmp_path.glob("run/[!.]*"))
+
+
+def test_a_model_that_cannot_isolate_examples_is_refused_for_chat(tmp_path, replies):
+    config = {"hidden_size": 24, "n_layer": 2, "n_head": 3, "initializer_range": 0.3}
+    with pytest.raises(InputError, match="cannot keep packed examples apart"):
+        train(tiny_recipe(tmp_path, replies, "bloom", model__config=config))
+
+
+def test_weights_under_other_names_are_not_taken_for_a_random_model(tmp_path, text):
+    train(tiny_recipe(tmp_path / "base", text))
+    file = tmp_path / "base/model/model.safetensors"
+    save_file({f"_orig_mod.{name}": tensor for name, tensor in load_file(file).items()}, file)
+    with pytest.raises(InputError, match="lacks"):
+        train(tiny_recipe(tmp_path / "run", text, model__pretrained=file.parent))
+
+
+@no_gpu
+def test_a_gpu_layout_is_refused_where_there_is_none(tmp_path, text):
+    recipe = recipe_file(tiny_recipe(tmp_path / "run", text), tmp_path / "recipe.yaml")
+    done = launch("8gpu", "-m", "samestep", "train", recipe, flags=["--num_processes", 2])
+    assert done.returncode != 0
+    assert done.stderr.count("error: this launch needs 2 GPUs on this machine, which has 0") == 1
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        ({"gradient_clipping": 1.0}, "gradient_clipping"),
+        ({"optimizer": {"type": "Adam"}}, "optimizer"),
+        ({"scheduler": {"type": "WarmupLR"}}, "scheduler"),
+        ({"communication_data_type": "bf16"}, "communication_data_type"),
+        ({"bf16": {"enabled": True}}, "bf16.enabled"),
+        ({"zero_optimization": {"stage": 0}}, "zero_optimization.stage"),
+    ],
+)
+def test_a_deepspeed_file_that_conflicts_is_refused_by_key(tmp_path, text, monkeypatch, settings, key):
+    pytest.importorskip("deepspeed")
+    (tmp_path / "ds.json").write_text(json.dumps(settings))
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", str(tmp_path / "ds.json"))
+    with pytest.raises(InputError, match=rf"ds\.json: {key}: "):
+        train(tiny_recipe(tmp_path / "run", text, train__precision="fp32"))
+
+
+def test_a_full_disk_ends_the_run_with_the_cause(tmp_path, text):
+    recipe = recipe_file(tiny_recipe(tmp_path / "run", text, checkpoint__every=1), tmp_path / "recipe.yaml")
+    train(recipe, ["train.stop_at_step=1"])
+    limited = ["bash", "-c", 'ulimit -f 100; exec samestep train "$0" checkpoint.background=true', recipe]
+    done = subprocess.run(limited, capture_output=True, text=True, check=False)
+
+    assert done.returncode == 1
+    assert "step-00000002: File too large" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-00000001"]
