@@ -2,7 +2,7 @@
 tokenizer: chars
 model:
   arch: gpt2
-  config: {n_layer: 4, n_head: 4, n_embd: 128, n_positions: 64}
+  config: {n_layer: 4, n_head: 4, n_embd: 128, n_positions: 64, activation_function: gelu}
   init: {embedding_std: 0.15, matrix_std: 0.05, zero_output_projections: true}
 data:
   train: [{path: data/tinyshakespeare.txt, fetch: tiny-shakespeare}]  # downloaded on first use

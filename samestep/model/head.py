@@ -4,24 +4,25 @@ The logits of a whole batch are never held, and never computed twice: the gradie
 known as soon as its logits are, so each chunk adds to the gradients during the forward pass.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 # Logits in a chunk. A CPU wants them near its cache; a GPU wants large products.
-CHUNK_LOGITS = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 28}
 LEAST_CHUNK_TOKENS = 128
 # Tensor cores are much slower on a vocabulary that is no multiple of this.
 VOCABULARY_MULTIPLE = 128
 
-# From a chunk's logits [tokens, padded vocabulary], its targets, the true vocabulary and a scale, to the
-# summed loss and the logits' scaled gradient.
-Step = Callable[[Tensor, Tensor, int, Tensor], tuple[Tensor, Tensor]]
+_LOG2_E = math.log2(math.e)
+# Far below what a sum in fp32 can feel, and above the denormal numbers on which a CPU crawls.
+_LEAST_EXPONENT = -60.0
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,8 @@ class Head:
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Each token's fp32 loss, with no gradient."""
         weight, bias = self.operands()
-        size = self.chunk_tokens()
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-        for first in range(0, len(hidden), size):
-            chunk = slice(first, first + size)
+        for chunk in self.chunks(len(hidden)):
             logits = functional.linear(hidden[chunk].to(self.dtype), weight, bias)[:, : len(self.weight)]
             losses[chunk] = functional.cross_entropy(logits.float(), targets[chunk], reduction="none")
         return losses
@@ -53,19 +52,27 @@ class Head:
         """The weight and bias as the product takes them: in half precision, with padded rows."""
         weight = self.weight.to(self.dtype)
         bias = None if self.bias is None else self.bias.to(self.dtype)
-        if self.dtype == torch.float32 or not (extra := -len(weight) % VOCABULARY_MULTIPLE):
+        if self.dtype == torch.float32 or not (extra := _padded(len(weight)) - len(weight)):
             return weight, bias
         padded_bias = None if bias is None else functional.pad(bias, (0, extra))
         return functional.pad(weight, (0, 0, 0, extra)), padded_bias
 
-    def chunk_tokens(self) -> int:
-        return chunk_tokens(self.weight.device.type, *self.weight.shape)
+    def chunks(self, tokens: int) -> list[slice]:
+        size = chunk_tokens(self.weight.device.type, len(self.weight))
+        return [slice(first, first + size) for first in range(0, tokens, size)]
 
 
-def chunk_tokens(device_type: str, vocabulary: int, width: int) -> int:
-    # Each chunk reads the whole weight and its gradient, which a wider model must spread over more tokens.
-    tokens = max(CHUNK_LOGITS[device_type] // vocabulary, width // 2, LEAST_CHUNK_TOKENS)
-    return tokens - tokens % LEAST_CHUNK_TOKENS
+def chunk_tokens(device_type: str, vocabulary: int) -> int:
+    return max(CHUNK_LOGITS[device_type] // vocabulary // LEAST_CHUNK_TOKENS, 1) * LEAST_CHUNK_TOKENS
+
+
+class _Sums(NamedTuple):
+    """What the chunks add to. The gradients are scaled, and None where they are not needed."""
+
+    loss: Tensor
+    d_hidden: Tensor
+    d_weight: Tensor | None
+    d_bias: Tensor | None
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -79,9 +86,18 @@ class _ChunkedLoss(torch.autograd.Function):
         scale: float,
         head: Head,
     ) -> Tensor:
+        def zeros(*shape: int) -> Tensor:
+            return hidden.new_zeros(shape, dtype=torch.float32)
+
+        _, for_weight, for_bias, *_ = ctx.needs_input_grad
+        d_weight = zeros(*head.weight.shape) if for_weight else None
+        sums = _Sums(zeros(), torch.empty_like(hidden), d_weight, zeros(len(head.weight)) if for_bias else None)
+
+        add_up = _on_cpu_in_fp32 if hidden.is_cpu and head.dtype == torch.float32 else _anywhere
         with torch.autocast(hidden.device.type, enabled=False):
-            loss, ctx.gradients = _loss_and_gradients(head, hidden, targets, scale, ctx.needs_input_grad)
-        return loss * scale
+            add_up(head, hidden, targets, scale, sums)
+        ctx.gradients = sums[1:]
+        return sums.loss * scale
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -90,44 +106,24 @@ class _ChunkedLoss(torch.autograd.Function):
         return *(None if found is None else found.mul_(upstream[0]) for found in gradients), None, None, None
 
 
-def _loss_and_gradients(
-    head: Head, hidden: Tensor, targets: Tensor, scale: float, needed: tuple[bool, ...]
-) -> tuple[Tensor, tuple[Tensor, Tensor | None, Tensor | None]]:
+def _anywhere(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _Sums) -> None:
     weight, bias = head.operands()
-    vocabulary, size = len(head.weight), head.chunk_tokens()
-    exact = head.dtype == torch.float32
+    vocabulary, step = len(head.weight), _compiled_step() if head.compiled else _step
+    factor = hidden.new_full((), scale, dtype=torch.float32)
 
-    # In fp32 nothing underflows, so the scale can wait for the smaller tensors.
-    step: Step = _step_in_place if exact and hidden.is_cpu else _compiled_step() if head.compiled else _step
-    early, late = (1.0, scale) if exact else (scale, 1.0)
-    early_scale = hidden.new_full((), early, dtype=torch.float32)
-
-    loss = hidden.new_zeros((), dtype=torch.float32)
-    d_hidden = torch.empty_like(hidden)
-    d_weight = torch.zeros_like(head.weight, dtype=torch.float32) if needed[1] else None
-    d_bias = loss.new_zeros(vocabulary) if needed[2] else None
-    space = weight.new_empty(min(size, len(hidden)), len(weight))
-
-    for first in range(0, len(hidden), size):
-        chunk = slice(first, first + size)
+    for chunk in head.chunks(len(hidden)):
         inputs = hidden[chunk].to(head.dtype)
-        logits = torch.mm(inputs, weight.T, out=space[: len(inputs)])
-        if bias is not None:
-            logits += bias
-
-        chunk_loss, d_logits = step(logits, targets[chunk], vocabulary, early_scale)
-        loss += chunk_loss
-        d_hidden[chunk] = d_logits @ weight
-        if d_weight is not None and exact:
-            d_weight.addmm_(d_logits.T, inputs, alpha=late)
-        elif d_weight is not None:
-            d_weight += (d_logits.T @ inputs)[:vocabulary]
-        if d_bias is not None:
-            d_bias.add_(d_logits.sum(0, dtype=torch.float32)[:vocabulary], alpha=late)
-    return loss, (d_hidden.mul_(late), d_weight, d_bias)
+        loss, d_logits = step(functional.linear(inputs, weight, bias), targets[chunk], vocabulary, factor)
+        sums.loss.add_(loss)
+        sums.d_hidden[chunk] = d_logits @ weight
+        if sums.d_weight is not None:
+            sums.d_weight.add_((d_logits.T @ inputs)[:vocabulary])
+        if sums.d_bias is not None:
+            sums.d_bias.add_(d_logits.sum(0, dtype=torch.float32)[:vocabulary])
 
 
 def _step(logits: Tensor, targets: Tensor, vocabulary: int, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """From logits [tokens, padded vocabulary] to their summed loss and their scaled gradient."""
     ids = torch.arange(logits.shape[1], device=logits.device)
     scores = logits.float().masked_fill(ids >= vocabulary, -torch.inf)
     total = scores.logsumexp(1, keepdim=True)
@@ -137,20 +133,34 @@ def _step(logits: Tensor, targets: Tensor, vocabulary: int, scale: Tensor) -> tu
     return loss, (d_logits * scale).to(logits.dtype)
 
 
-def _step_in_place(logits: Tensor, targets: Tensor, vocabulary: int, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """For fp32 on a CPU, with no padding and a scale of 1: one exponential, and no second buffer."""
-    column = targets[:, None]
-    chosen, top = logits.gather(1, column), logits.amax(1, keepdim=True)
-    total = logits.sub_(top).clamp_(min=_LEAST_EXPONENT).exp_().sum(1, keepdim=True)
-
-    d_logits = logits.div_(total).scatter_add_(1, column, torch.full_like(chosen, -1))
-    return (top - chosen + total.log()).sum(), d_logits
-
-
-# Far below what a sum in fp32 can feel, and above the denormal numbers on which a CPU crawls.
-_LEAST_EXPONENT = -50.0
-
-
 @cache
-def _compiled_step() -> Step:
+def _compiled_step() -> Callable[[Tensor, Tensor, int, Tensor], tuple[Tensor, Tensor]]:
     return torch.compile(_step)
+
+
+def _on_cpu_in_fp32(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _Sums) -> None:
+    """In one buffer, with as few passes over it as can be: the softmax is divided in the smaller factors."""
+    vocabulary, chunks = len(head.weight), head.chunks(len(hidden))
+    # A product is written nearly twice as fast when its rows are aligned.
+    space = hidden.new_empty(len(hidden[chunks[0]]) if chunks else 0, _padded(vocabulary))[:, :vocabulary]
+
+    for chunk in chunks:
+        inputs, column = hidden[chunk], targets[chunk, None]
+        logits = torch.mm(inputs * _LOG2_E, head.weight.T, out=space[: len(inputs)])  # exp2 is the faster
+        if head.bias is not None:
+            logits.add_(head.bias, alpha=_LOG2_E)
+
+        chosen, top = logits.gather(1, column), logits.amax(1, keepdim=True)
+        total = logits.sub_(top).clamp_(min=_LEAST_EXPONENT).exp2_().sum(1, keepdim=True)
+        sums.loss.add_(((top - chosen) / _LOG2_E + total.log()).sum())
+
+        d_logits, factor = logits.scatter_add_(1, column, -total), scale / total
+        sums.d_hidden[chunk] = (d_logits @ head.weight).mul_(factor)
+        if sums.d_weight is not None:
+            sums.d_weight.addmm_(d_logits.T, inputs * factor)
+        if sums.d_bias is not None:
+            sums.d_bias.addmv_(d_logits.T, factor[:, 0])
+
+
+def _padded(vocabulary: int) -> int:
+    return vocabulary + -vocabulary % VOCABULARY_MULTIPLE

@@ -121,11 +121,11 @@ def _kept_numbers(block: nn.Module, experts: int) -> int:
 
 def _head_bytes(job: Job, tokens: int) -> float:
     head, launch = job.blueprint.outline.get_output_embeddings().weight, job.launch
-    vocabulary, width = head.shape
+    vocabulary = len(head)
     gradient = head.numel() * 4 * head.requires_grad  # formed beside the one that has been accumulated
 
     if any(getattr(job.blueprint.config, key, None) for key in _SCALED_LOGITS):
         return gradient + tokens * vocabulary * 16
     lean = job.compiled or (launch.device_type == "cpu" and launch.precision == "fp32")
-    logits = min(tokens, chunk_tokens(launch.device_type, vocabulary, width)) * vocabulary
+    logits = min(tokens, chunk_tokens(launch.device_type, vocabulary)) * vocabulary
     return gradient + logits * (4 if lean else 18)
