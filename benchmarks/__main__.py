@@ -1,0 +1,98 @@
+"""Print the table of benchmarks on this machine's CPU, in about an hour. Run nothing else meanwhile.
+
+A part whose sample file or checkout is absent is left out, with a note. docs/benchmarks.md names the files.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import astuple
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks import estimates, instructions, scaling, step, time_to_loss
+from benchmarks.harness import Row, python
+
+# This process loads no model, since a child's peak memory counts its parent's at the moment it starts.
+
+
+def _script(name: str, *words: object) -> dict:
+    output, _ = python("-m", f"benchmarks.{name}", *words)
+    return json.JSONDecoder().raw_decode("{" + f"\n{output}".rpartition("\n{\n")[2])[0]
+
+
+def _prepare(documents: Path, repeats: int) -> list[Row]:
+    found = _script("prepare", "--sample", documents, "--repeats", repeats)
+    rates = [f"{found[f'{name}_mb_per_s']:.1f} MB/s" for name in ("tiktoken", "samestep")]
+    return [
+        Row("`prepare`, 200 MB", f"bare tiktoken: {rates[0]}", rates[1], f"{found['ratio']:.2f}x", "0.9x")
+    ]
+
+
+def _hellaswag(items: Path, repeats: int) -> list[Row]:
+    found = _script("hellaswag", items, "--repeats", repeats)
+    theirs, ours = (
+        "{seconds:.0f} s; {acc} and {acc_norm} right".format(**found[name])
+        for name in ("lm_eval", "samestep")
+    )
+    work = f"HellaSwag, GPT-2, {found['items']} items"
+    return [Row(work, f"lm-eval: {theirs}", ours, f"{found['time_ratio']:.2f}x the time", "0.5x")]
+
+
+def _parts(checkout: Path | None, repeats: int) -> dict[str, tuple[str | None, Callable[[Path], list[Row]]]]:
+    """Each part's sample file, and what measures it."""
+    shakespeare, c4 = "tinyshakespeare.txt", "c4_sample.jsonl"
+    return {
+        "time-to-loss": (shakespeare, lambda file: time_to_loss.measure(file, checkout, repeats)),
+        "losses": (shakespeare, lambda file: time_to_loss.measure_losses(file, checkout)),
+        "web-text": (c4, time_to_loss.measure_web_text),
+        "small-step": (None, lambda _: step.measure(step.SMALL, checkout, repeats)),
+        "large-step": (None, lambda _: step.measure(step.LARGE, checkout, repeats)),
+        "instructions": ("self_instruct_seed_tasks.jsonl", lambda file: instructions.measure(file, repeats)),
+        "prepare": (c4, lambda file: _prepare(file, repeats)),
+        "hellaswag": ("hellaswag_val_200.jsonl", lambda file: _hellaswag(file, repeats)),
+        "scaling": (None, lambda _: scaling.measure(repeats)),
+        "estimates": (None, lambda _: estimates.measure()),
+    }
+
+
+def _hardware() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers"))
+    return f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores, fp32; {versions}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(_parts(None, 1))}"
+    )
+    parser.add_argument("--nanogpt", type=Path, help="a checkout of karpathy/nanoGPT, to compare with")
+    parser.add_argument(
+        "--samples", type=Path, default=os.environ.get("SAMESTEP_SAMPLES", "data"), help="their folder"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+
+    parts = _parts(args.nanogpt and args.nanogpt.resolve(), args.repeats)
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(unknown)}")
+
+    print(f"{_hardware()}\n\n| Work | Peer | samestep | Ratio | Target |\n|---|---|---|---|---|", flush=True)
+    for name in args.parts or parts:
+        sample, measure = parts[name]
+        file = args.samples.resolve() / (sample or "")
+        if sample and not file.is_file():
+            print(f"{name} is left out: there is no {file}", file=sys.stderr)
+            continue
+        for row in measure(file):
+            print(f"| {' | '.join(astuple(row))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

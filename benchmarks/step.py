@@ -1,0 +1,119 @@
+"""The steady rate and the peak memory of an AdamW step on GPT-2, in fp32."""
+
+import statistics
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Row, Run, alternate, median, nanogpt, peer, samestep, write_tokens
+
+
+@dataclass(frozen=True)
+class Shape:
+    label: str
+    layers: int
+    heads: int
+    width: int
+    rows: int
+    seq_len: int
+    steps: int
+    targets: dict[str, str]  # by peer
+
+    @property
+    def config(self) -> dict[str, int]:
+        return {
+            "n_layer": self.layers,
+            "n_head": self.heads,
+            "n_embd": self.width,
+            "n_positions": self.seq_len,
+        }
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.seq_len
+
+    @property
+    def flops_per_token(self) -> int:
+        """Of the products. Causal attention is counted as the half that it needs."""
+        weights = 12 * self.layers * self.width**2 + 50257 * self.width
+        return 6 * weights + 6 * self.layers * self.width * self.seq_len
+
+    def recipe(self, data: Path) -> dict[str, Any]:
+        return {
+            "model": {"config": self.config},
+            "data": {"train": str(data), "seq_len": self.seq_len},
+            "train": {"steps": self.steps, "batch_tokens": self.tokens},
+            "eval": {"tokens": 0},
+        }
+
+
+_SMALL_TARGET = "2.2x in 0.4x"
+SMALL = Shape(
+    "Step: 4 layers, width 128, 16 x 128", 4, 4, 128, 16, 128, 6,
+    {"plain loop": "1.8x in 0.5x", "Trainer": _SMALL_TARGET, "nanoGPT": _SMALL_TARGET},
+)  # fmt: skip
+LARGE = Shape(
+    "Step: GPT-2 124M, 2 x 1,024", 12, 12, 768, 2, 1024, 3, {"Trainer": "1.25x in 0.55x", "nanoGPT": "1.25x"}
+)
+
+
+def measure(shape: Shape, checkout: Path | None, repeats: int) -> list[Row]:
+    with tempfile.TemporaryDirectory() as scratch:
+        data = write_tokens(Path(scratch), 100_000)
+        sizes = {"config": shape.config, "rows": shape.rows, "seq_len": shape.seq_len, "steps": shape.steps}
+        product_rates = []
+
+        def ours(compiled: bool, out: Path) -> Run:
+            if shape is LARGE:
+                product_rates.append(2 * 2048 * 768 * 3072 / peer("product").steady_seconds)
+            return samestep(shape.recipe(data), out, {"train.compile": compiled})
+
+        def theirs(compiled: bool, out: Path) -> Run:
+            assert checkout
+            model = {key: value for key, value in shape.config.items() if key != "n_positions"}
+            batch = {"batch_size": shape.rows, "block_size": shape.seq_len, "max_iters": shape.steps - 1}
+            return nanogpt(checkout, dataset=data, out_dir=out, compile=compiled, **model, **batch)
+
+        def both(run: Callable[[bool, Path], Run]) -> dict[str, Callable[[Path], Run]]:
+            return {"eager": partial(run, False), "compiled": partial(run, True)}
+
+        contenders = {"samestep": both(ours)}
+        contenders["Trainer"] = both(
+            lambda compiled, out: peer("trainer", **sizes, compile=compiled, out=out)
+        )
+        if checkout:
+            contenders["nanoGPT"] = both(theirs)
+        if "plain loop" in shape.targets:
+            contenders["plain loop"] = {"eager": lambda _: peer("plain", **sizes)}
+        results = alternate(contenders, repeats, lambda run: run.steady_seconds)
+
+    figures = {
+        name: (
+            shape.tokens / median(runs, lambda run: run.steady_seconds),
+            median(runs, lambda run: run.peak_gib),
+        )
+        for name, (_, runs) in results.items()
+    }
+    told = {
+        name: f"{rate:,.0f} tokens/s, {peak:.2f} GiB ({results[name][0]})"
+        for name, (rate, peak) in figures.items()
+    }
+    rate, peak = figures.pop("samestep")
+    rows = [
+        Row(
+            shape.label,
+            f"{name}: {told[name]}",
+            told["samestep"],
+            f"{rate / theirs_rate:.2f}x in {peak / its_peak:.2f}x",
+            shape.targets[name],
+        )
+        for name, (theirs_rate, its_peak) in figures.items()
+    ]
+    if shape is LARGE:
+        most, reached = statistics.median(product_rates), rate * shape.flops_per_token
+        product = f"one product: {most / 1e9:.0f} GFLOP/s"
+        rows.append(Row(shape.label, product, f"{reached / 1e9:.0f} GFLOP/s", f"{reached / most:.0%}", "85%"))
+    return rows
