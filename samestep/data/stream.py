@@ -43,6 +43,13 @@ class RowStream:
         rows = [source.fingerprint for source in self.sources]
         return fingerprint_of(rows, [str(share) for share in self.shares], self._shuffle, self._in_turn)
 
+    @property
+    def notes(self) -> list[str]:
+        """The mix, to tell the user, where there is one."""
+        shares = zip(self.sources, self.shares, strict=True)
+        told = ", ".join(f"{source.name} {float(share):.1%}" for source, share in shares)
+        return [f"shares of the rows: {told}"] if len(self.sources) > 1 else []
+
     def read(self, positions: Ids) -> Rows:
         """The rows at `positions`, in that order. Safe to call from any thread."""
         owners, draws = self._deal(positions)

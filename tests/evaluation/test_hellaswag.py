@@ -183,6 +183,7 @@ def test_the_hub_s_validation_split_is_fetched_once(hellaswag_records, jsonl, tm
         ({"label": True}, "0 to 3, but is True"),
         ({"endings": ["a", "b", "c"]}, "should list 4 texts"),
         ({"endings": "a, b, c, d"}, "should list 4 texts"),
+        ({"endings": "[" * 100_000}, "should list 4 texts"),
         ({"endings": ["a", "b", "c", None]}, "should list 4 texts"),
         ({"ctx": ""}, "context is empty"),
     ],

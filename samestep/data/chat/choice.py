@@ -1,8 +1,10 @@
 """Which chat template a run uses."""
 
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
+from samestep.data.chat.day import fix_day
 from samestep.data.chat.template import Refused, Template
 from samestep.data.tokenizers import Tokenizer, from_transformers, load_tokenizer
 from samestep.errors import InputError, suggestion
@@ -11,7 +13,9 @@ _KEY = "data.chat.template"
 _BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent / "templates").glob("*.jinja"))}
 
 
-def choose_template(tokenizer: Tokenizer, spec: str | None) -> tuple[Tokenizer, Template, list[str]]:
+def choose_template(
+    tokenizer: Tokenizer, spec: str | None, day: date
+) -> tuple[Tokenizer, Template, list[str]]:
     """The tokenizer that carries the run's template, that template, and notes on the choice."""
     stock, notes = tokenizer.hf(), []
     is_own = spec is None and bool(stock.chat_template)
@@ -28,6 +32,7 @@ def choose_template(tokenizer: Tokenizer, spec: str | None) -> tuple[Tokenizer, 
     if not is_own:
         stock.chat_template = _text_of(spec or "plain")
         tokenizer = replace(tokenizer, files=from_transformers(stock, tokenizer.name).files)
+    notes += fix_day(stock, day)  # only in this copy, so the export follows the calendar
 
     try:
         template = Template(stock)
@@ -48,11 +53,6 @@ def choose_template(tokenizer: Tokenizer, spec: str | None) -> tuple[Tokenizer, 
                 "{{ eos_token }}, as `plain` does, or choose a tokenizer that has the token."
             )
         notes.append(f"the chat template {problem}, so the model will not learn to stop; try {_KEY}=plain")
-    if "strftime_now" in str(stock.chat_template):
-        notes.append(
-            "the chat template writes today's date, so a run resumes on a later day only with the same "
-            f"cache; to avoid that, set {_KEY} to a copy with a fixed date"
-        )
     return tokenizer, template, notes
 
 

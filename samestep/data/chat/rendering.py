@@ -90,9 +90,27 @@ def _require_whole(template: Template, rendering: Rendering) -> None:
         ):
             raise Refused("it leaves a tool call out")
 
+        speaks_and_calls = index in written and "tool_calls" in message and message["content"].strip()
+        if speaks_and_calls and not _trains_words(template, conversation, index):
+            raise Refused("it does not put the words beside a tool call in the call's turn")
+
         # Text that is not there as it was may have been escaped or edited. One word survives that.
-        if message["content"].strip() not in text:
-            marked = list(conversation.messages)
-            marked[index] = {**message, "content": WORD}
-            if WORD not in template.render(conversation.with_messages(marked)):
-                raise Refused(f"it leaves a {message['role']} message out")
+        is_quoted = message["content"].strip() in text
+        if not is_quoted and WORD not in template.render(_probed(conversation, index)):
+            raise Refused(f"it leaves a {message['role']} message out")
+
+
+def _trains_words(template: Template, conversation: Conversation, index: int) -> bool:
+    """Finding the words in the text proves nothing: they may lie beyond their turn, or in the question."""
+    probed = _probed(conversation, index)
+    text = template.render(probed)
+    return any(
+        reply.message == index and WORD in text[reply.start : reply.end]
+        for reply in find_replies(template, probed, text)
+    )
+
+
+def _probed(conversation: Conversation, index: int) -> Conversation:
+    messages = list(conversation.messages)
+    messages[index] = {**messages[index], "content": WORD}
+    return conversation.with_messages(messages)

@@ -7,6 +7,7 @@ from pathlib import Path
 from samestep.config.data import Data, Source
 from samestep.config.recipe import Recipe
 from samestep.data.chat.choice import choose_template
+from samestep.data.chat.day import day_of_run
 from samestep.data.chat.encoding import Encoder
 from samestep.data.chat.examples import Examples
 from samestep.data.chat.holdout import Hashes, tail_size, unseen, windows
@@ -52,7 +53,7 @@ class _Part:
 def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> ChatData:
     """Tokenize and pack a recipe's conversations, or find that done in the cache."""
     data = recipe.data
-    tokenizer, template, notes = choose_template(tokenizer, data.chat.template)
+    tokenizer, template, notes = choose_template(tokenizer, data.chat.template, day_of_run(recipe.run_dir))
     encoder = Encoder(template, data.seq_len, train_on_prompts=data.chat.train_on_prompts)
     trained, held = _parts(data, encoder, notes)
 
@@ -61,11 +62,7 @@ def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> ChatData:
     val = [_validation(part, trained, data.seq_len, notes) for part in held]
 
     stream = RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
-    if len(sources) > 1:
-        shares = (
-            f"{rows.name} {float(share):.1%}" for rows, share in zip(sources, stream.shares, strict=True)
-        )
-        notes.append(f"shares of the rows: {', '.join(shares)}")
+    notes += stream.notes
 
     stop_ids = template.tokenizer.convert_tokens_to_ids(template.stop_tokens)
     return ChatData(tokenizer, stream, val, stop_ids, notes)

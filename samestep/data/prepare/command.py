@@ -1,6 +1,5 @@
 """`samestep prepare`."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from samestep.config.data import Source
 from samestep.console import say
 from samestep.data.locking import locked
 from samestep.data.prepare.cache import alphabet_of
-from samestep.data.prepare.inputs import Input, inputs_of
+from samestep.data.prepare.inputs import Input, PathLike, inputs_of, named_sources
 from samestep.data.prepare.writing import write_shards
 from samestep.data.reading import find_files
 from samestep.data.shards.folder import is_shard_file, open_shards
@@ -18,10 +17,6 @@ from samestep.data.tokenizers import chars_tokenizer, load_tokenizer
 from samestep.data.workers import usable_cores
 from samestep.errors import InputError
 from samestep.files import require_writable
-
-HUB_PREFIX = "hub:"
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -59,21 +54,13 @@ def prepare(
         if count is not None and (not isinstance(count, int) or count < least):
             raise InputError(f"{key}: {count!r} is not a whole number of at least {least}.")
 
-    words = [os.fspath(word) for word in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    if not words:
-        raise InputError("inputs: none given. Name a file, a folder or hub:ORG/NAME.")
-    if (name or split or revision) and not any(word.startswith(HUB_PREFIX) for word in words):
-        raise InputError("name, split and revision choose from a Hub data set. Give one as hub:ORG/NAME.")
+    sources = named_sources(inputs, field, name=name, split=split, revision=revision)
 
     folder = Path(out).expanduser()
     require_writable(folder, "out")
     found: list[Input] = []
-    for word in words:
-        if word.startswith(HUB_PREFIX):
-            hub = word.removeprefix(HUB_PREFIX)
-            found += inputs_of(Source(hub=hub, name=name, split=split, revision=revision, field=field))
-        else:
-            found += _local_inputs(Source(path=word, field=field), folder)
+    for source in sources:
+        found += inputs_of(source) if source.hub else _local_inputs(source, folder)
     if val_tokens and (named := [given.entry.name for given in found if given.entry.split == "val"]):
         raise InputError(f"val_tokens: {named[0]} is already the validation data. Leave val_tokens out.")
 
@@ -98,8 +85,8 @@ def prepare(
 
 
 def _local_inputs(source: Source, out: Path) -> list[Input]:
-    assert source.path
-    if Path(source.path).expanduser().resolve().is_relative_to(out := out.resolve()):
+    assert source.path is not None
+    if source.path and Path(source.path).expanduser().resolve().is_relative_to(out := out.resolve()):
         raise InputError(f"out: {out} holds the input {source.path}. Choose a new folder.")
 
     files = [path for path in find_files(source.path) if not path.resolve().is_relative_to(out)]

@@ -1,5 +1,6 @@
 """The files and Hub data sets that a preparation reads, each known by its content."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -11,6 +12,10 @@ from samestep.data.reading import content_hash, hub_documents, hub_identity, rea
 from samestep.data.shards.manifest import InputEntry
 from samestep.data.splits import document_splits
 from samestep.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+_HUB_PREFIX = "hub:"
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,26 @@ class Input:
             and _hash(self.origin) != self.entry.hash
         ):
             raise InputError(f"{self.origin}: changed while it was being read. Run again once it is whole.")
+
+
+def named_sources(
+    inputs: PathLike | Sequence[PathLike], field: str | None, **part: str | None
+) -> list[Source]:
+    """A command's inputs as sources. `part` is the `name`, `split` and `revision` of those on the Hub."""
+    words = [os.fspath(word) for word in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    if not words:
+        raise InputError("inputs: none given. Name a file, a folder or hub:ORG/NAME.")
+    if any(part.values()) and not any(word.startswith(_HUB_PREFIX) for word in words):
+        raise InputError("name, split and revision choose from a Hub data set. Give one as hub:ORG/NAME.")
+    if _HUB_PREFIX in words:
+        raise InputError("inputs: hub: names no data set. Write it as hub:ORG/NAME, with no space.")
+
+    return [
+        Source.model_validate({"hub": word.removeprefix(_HUB_PREFIX), "field": field, **part})
+        if word.startswith(_HUB_PREFIX)
+        else Source(path=word, field=field)
+        for word in words
+    ]
 
 
 def inputs_of(source: Source, files: Sequence[Path] = ()) -> list[Input]:

@@ -53,11 +53,7 @@ def open_text(
 
     _require_apart(trained, held)
     stream = _stream(recipe, trained)
-    if len(stream.sources) > 1:
-        shares = (
-            f"{part.name} {float(share):.1%}" for part, share in zip(trained, stream.shares, strict=True)
-        )
-        notes.append(f"shares of the rows: {', '.join(shares)}")
+    notes += stream.notes
     return stream, [TextRows(part.name, part.tokens, data.seq_len) for part in held], notes
 
 

@@ -1,12 +1,15 @@
 """OpenAI's encodings, as stock definitions."""
 
+import json
 from dataclasses import replace
+from typing import Any
 
 import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers
 
 from samestep.data.tokenizers.builtin import END_OF_TEXT
-from samestep.data.tokenizers.encoders import BYTE_LETTERS, TiktokenEncoder
+from samestep.data.tokenizers.encoders import BYTE_LETTERS, TiktokenEncoder, choose_encoder
+from samestep.data.tokenizers.fingerprint import GPT2_FINGERPRINT
 from samestep.data.tokenizers.tokenizer import Tokenizer
 from samestep.errors import InputError, first_line
 
@@ -15,12 +18,42 @@ _ROLES = {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT}
 
 
 def gpt2_tokenizer(name: str) -> Tokenizer:
+    """Built once and then found in the cache, which saves most of a second at each start."""
+    from samestep.data.fingerprints import remembered  # its lock is slow to import, and workers need none
+
+    known = remembered("the GPT-2 tokenizer", tokenizers.__version__, _gpt2_parts)
+    definition = known["files"]["tokenizer.json"]
+    files = {file: text.encode() for file, text in known["files"].items()}
+
+    encoder = choose_encoder(json.loads(definition), GPT2_FINGERPRINT)
+    return Tokenizer(name, known["size"], known["separator"], GPT2_FINGERPRINT, definition, files, encoder)
+
+
+def _gpt2_parts() -> dict[str, Any]:
     """From the Hub's copies of the two files that tiktoken pins, so that no other host is needed."""
-    backend = tokenizers.Tokenizer(models.BPE.from_file(_gpt2_file("vocab.json"), _gpt2_file("merges.txt")))
+    paths = _gpt2_file("vocab.json"), _gpt2_file("merges.txt")
+    damaged = InputError(
+        f"tokenizer: {paths[0]} or the merges.txt beside it is not GPT-2's. Remove "
+        f"{_GPT2_REPOSITORY} from the Hub's cache, so that they are downloaded again."
+    )
+    try:
+        backend = tokenizers.Tokenizer(models.BPE.from_file(*paths))
+    except Exception:  # the Rust library raises bare Exceptions
+        raise damaged from None
+
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens([END_OF_TEXT])
-    return Tokenizer.built(name, backend, _ROLES)
+
+    built = Tokenizer.built("gpt2", backend, _ROLES)
+    if built.fingerprint != GPT2_FINGERPRINT:
+        raise damaged
+
+    return {
+        "size": built.vocab_size,
+        "separator": built.separator,
+        "files": {file: content.decode() for file, content in built.files.items()},
+    }
 
 
 def _gpt2_file(name: str) -> str:

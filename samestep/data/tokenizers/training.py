@@ -2,7 +2,6 @@
 
 import heapq
 import io
-import os
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import Any, Literal, get_args
 
 from samestep.config.data import Source
 from samestep.console import say
-from samestep.data.prepare.command import HUB_PREFIX
+from samestep.data.prepare.inputs import PathLike, named_sources
 from samestep.data.progress import progress
 from samestep.data.reading import find_files, hub_documents, read_documents
 from samestep.data.tokenizers.sentencepieces import MODEL_FILE, sentencepiece_tokenizer
@@ -20,7 +19,6 @@ from samestep.errors import InputError, first_line
 from samestep.files import replacing, require_vacant
 
 Algorithm = Literal["bpe", "unigram"]
-PathLike = str | os.PathLike[str]
 
 VOCAB_SIZE = 32_000
 SAMPLE_CHARS = 100_000_000
@@ -78,21 +76,16 @@ def train_tokenizer(
         raise InputError(f"out: {folder} is a file. Name a new folder.")
     require_vacant(folder, "out")
 
-    words = [os.fspath(word) for word in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    if (name or split or revision) and not any(word.startswith(HUB_PREFIX) for word in words):
-        raise InputError("name, split and revision choose from a Hub data set. Give one as hub:ORG/NAME.")
+    sources = named_sources(inputs, field, name=name, split=split, revision=revision)
     origins: list[Path | Source] = []
-    for word in words:
-        if (hub := word.removeprefix(HUB_PREFIX)) != word:
-            origins.append(Source(hub=hub, name=name, split=split, revision=revision, field=field))
-        else:
-            origins += find_files(word)
+    for source in sources:
+        origins += [source] if source.path is None else find_files(source.path)
 
     lines = _sample(_lines(islice(_documents(origins, field), documents)), sample_chars)
     if not any(line.strip() for line in lines):
-        raise InputError(
-            f"inputs: no text in {', '.join(words) or 'an empty list'}. Name files that hold some."
-        )
+        names = ", ".join(str(source.path or source.hub) for source in sources)
+        raise InputError(f"inputs: no text in {names}. Name files that hold some.")
+
     say(f"training {vocab_size:,} pieces on {sum(map(len, lines)):,} characters")
     model = _trained(lines, vocab_size, algorithm)
 

@@ -93,7 +93,7 @@ def _listed_in(cell: str) -> Iterator[Any]:
     try:
         parsed = json.loads(cell)
         yield from parsed if isinstance(parsed, list) else ()
-    except ValueError:
+    except (ValueError, RecursionError):
         try:
             yield from [ast.literal_eval(quoted) for quoted in _QUOTED.findall(cell)]
         except (ValueError, SyntaxError):

@@ -1,7 +1,12 @@
+from datetime import date
+
 import pytest
 from transformers import AutoTokenizer
 
+from samestep import train
+from samestep.data.chat import day
 from samestep.errors import InputError
+from tests.tiny import assert_same_run, record_of, tiny_recipe
 
 ENDINGS = {
     "chatml": "{}<|im_end|>",
@@ -81,9 +86,34 @@ def test_text_that_spells_a_special_token_is_counted_and_the_reply_stays_whole(c
     assert "1 had text that spells a special token" in opened.notes
 
 
-def test_a_template_that_writes_the_date_is_pointed_out(chat, said):
-    style = chatml_with("{{ m.content }}", "{{ strftime_now('%Y') }}")
-    assert "today's date" in chat(records=[said("user: Q", "assistant: A")], style=style).notes
+def test_a_new_run_writes_todays_date_as_stock_does(chat, said):
+    record = said("user: Q", "assistant: A")
+    opened = chat(records=[record], style=chatml_with("{{ m.content }}", "{{ strftime_now('%Y') }}"))
+
+    assert opened.train[0].text == opened.stock.apply_chat_template(record["messages"], tokenize=False)
+    assert "today's date" in opened.notes and "strftime_now" in opened.stock.chat_template
+
+
+def test_a_date_that_cannot_be_kept_is_pointed_out(chat, said):
+    style = chatml_with("{{ m.content }}", "{{ strftime_now('%' + 'Y') }}")
+    assert "only with the same cache" in chat(records=[said("user: Q", "assistant: A")], style=style).notes
+
+
+def test_a_run_keeps_its_date_on_a_later_day_with_no_cache(tmp_path, replies, monkeypatch):
+    template = "{{ strftime_now('%d') }}{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+
+    def run_on(today, name, cache, **overrides):
+        monkeypatch.setattr(day, "date", type("Date", (date,), {"today": lambda: date(2025, 1, today)}))
+        monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / cache))
+        train(tiny_recipe(tmp_path / name, replies, data__chat__template=template, **overrides))
+        return tmp_path / name
+
+    unbroken = run_on(11, "unbroken", "first")
+    run_on(11, "resumed", "first", train__stop_at_step=2)
+    assert_same_run(run_on(22, "resumed", "second"), unbroken, tolerance=0)
+
+    later = run_on(22, "later", "first", train__stop_at_step=0)
+    assert record_of(later)["data_fingerprint"] != record_of(unbroken)["data_fingerprint"]
 
 
 def test_reasoning_is_trained_where_the_template_shows_it_and_counted_where_not(chat, said):
@@ -147,12 +177,32 @@ def test_tool_calls_become_text_and_are_counted_under_a_template_that_does_not(c
     assert "1 had tool calls" in opened.notes
 
 
-def test_words_beside_a_call_are_not_lost_by_a_template_that_shows_only_the_call(chat):
-    style = chatml_with("{{ m.tool_calls | tojson if m.tool_calls else m.content }}", "{{ tools | tojson }}")
-    messages = [{**m, "content": m["content"] or "Let me look."} for m in CALLING["messages"]]
-    first = chat(records=[{**CALLING, "messages": messages}], style=style).train[0].trained[0]
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("{{ m.tool_calls | tojson if m.tool_calls else m.content }}", "Let me look."),
+        ("{{ m.tool_calls | tojson if m.tool_calls else m.content }}", "Is it cold?"),
+        ("{{ (m.tool_calls | tojson) + '<|im_end|>' if m.tool_calls }}{{ m.content }}", "Let me look."),
+    ],
+    ids=["left out", "left out, and in the question", "after the call's turn"],
+)
+def test_words_beside_a_call_are_trained_and_counted_where_the_template_would_lose_them(chat, content, words):
+    style = chatml_with(content, "{{ tools | tojson }}")
+    messages = [{**m, "content": m["content"] or words} for m in CALLING["messages"]]
+    opened = chat(records=[{**CALLING, "messages": messages}], style=style)
+    first = opened.train[0].trained[0]
 
-    assert "Let me look." in first and "Oslo" in first
+    assert words in first and "Oslo" in first
+    assert "1 had tool calls" in opened.notes
+
+
+def test_words_beside_a_call_stay_as_they_are_where_the_template_shows_both(chat):
+    style = chatml_with("{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}", "{{ tools | tojson }}")
+    messages = [{**m, "content": m["content"] or "Let me look."} for m in CALLING["messages"]]
+    opened = chat(records=[{**CALLING, "messages": messages}], style=style)
+
+    assert opened.train[0].trained[0].startswith("Let me look.[{")
+    assert "written as text" not in opened.notes
 
 
 @pytest.mark.parametrize(

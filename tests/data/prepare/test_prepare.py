@@ -191,6 +191,8 @@ def test_an_output_folder_inside_the_input_is_not_read_as_input():
         (["a.jsonl", "--val-tokens", "1e9"], "leaves nothing"),
         (["a.jsonl", "--shard-tokens", "0"], "shard_tokens"),
         (["a.jsonl", "--split", "test"], "hub:"),
+        (["hub:"], "names no data set"),
+        ([""], "path is empty"),
     ],
 )
 def test_bad_arguments_get_one_message(capsys, words, message):

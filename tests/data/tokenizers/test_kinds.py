@@ -6,7 +6,13 @@ import pytest
 import sentencepiece
 from transformers import AutoConfig, AutoTokenizer
 
-from samestep.data.tokenizers import chars_tokenizer, from_transformers, load_tokenizer, warn_if_overruled
+from samestep.data.tokenizers import (
+    chars_tokenizer,
+    from_transformers,
+    load_tokenizer,
+    tiktokens,
+    warn_if_overruled,
+)
 from samestep.data.tokenizers.encoders import TiktokenEncoder
 from samestep.errors import InputError
 
@@ -70,6 +76,26 @@ def test_gpt2_is_one_tokenizer_by_any_name_and_encodes_through_tiktoken(load, te
     assert isinstance(ours.encoder, TiktokenEncoder)
     assert [ours.encode(text) for text in texts] == [stock.encode(text) for text in texts]
     assert (ours.vocab_size, ours.separator) == (50257, 50256)
+
+
+def test_gpt2_is_built_once_and_then_needs_no_hub(load, texts, monkeypatch):
+    first = load("gpt2")
+    monkeypatch.setattr(tiktokens, "_gpt2_file", pytest.fail)
+    again = load_tokenizer("gpt2")
+
+    assert again.files == first.files
+    assert [again.encode(text) for text in texts] == [again.hf().encode(text) for text in texts]
+
+
+@pytest.mark.parametrize("vocabulary", ['{"a": 0, "b": 1, "ab": 2}', '{"a": 0, "b'])
+def test_damaged_gpt2_files_are_refused(vocabulary, tmp_path, monkeypatch):
+    (tmp_path / "vocab.json").write_text(vocabulary)
+    (tmp_path / "merges.txt").write_text("a b\n")
+    monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path))
+    monkeypatch.setattr(tiktokens, "_gpt2_file", lambda name: str(tmp_path / name))
+
+    with pytest.raises(InputError, match="not GPT-2's"):
+        load_tokenizer("gpt2")
 
 
 def test_the_separator_is_the_start_token_where_the_tokenizer_adds_one(load):

@@ -6,15 +6,18 @@ import struct
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 import wandb
+from accelerate import PartialState
 from wandb.proto.wandb_internal_pb2 import Record
 
-from samestep import InputError, load_recipe
+from samestep import InputError, load_recipe, train
 from samestep.runs.journal import append_line
 from samestep.training.trackers import check_trackers, wandb_sink
+from tests.tiny import tiny_recipe
 
 ON = "wandb.project=tests"
 BLOCK, HEADER = 32 * 1024, 7
@@ -90,6 +93,29 @@ def test_each_step_is_one_record_beside_the_recipe_and_one_table(run, tmp_path, 
     assert "wandb sync" in capsys.readouterr().err
     assert (dict(os.environ), services()) == (environment, [])
     assert [path for path in (tmp_path / "home").rglob("*") if path.is_file()] == []
+
+
+def test_real_training_that_stops_and_resumes_reaches_both_trackers_whole(run, text, monkeypatch):
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    monkeypatch.setattr(PartialState, "_shared_state", {})  # the run makes its own
+    keys = {"wandb__project": "tests", "tensorboard": True, "eval__every": 2, "samples__prompts": ["the"]}
+    for stop in (3, None):
+        train(tiny_recipe(run.folder.path, text, train__stop_at_step=stop, samples__max_new_tokens=4, **keys))
+    lines, samples = run.folder.metrics(), run.folder.samples()
+
+    first, second = logs(run)
+    assert [line["step"] for line in lines] == [0, 1, 2, 3, 4]
+    assert first.metrics + second.metrics == lines
+    assert first.all("run")[0].run_id == second.all("run")[0].run_id == run.folder.record()["run_id"]
+    assert second.last_table["data"] == [[row["step"], row["prompt"], row["reply"]] for row in samples]
+    assert [row["step"] for row in samples] == [2, 4] and not services()
+
+    events = accumulator.EventAccumulator(str(run.folder.path / "tensorboard")).Reload()
+    manual = (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text()
+    for key in {key for line in lines for key in line} - {"step"}:
+        shown = [(event.step, event.value) for event in events.Scalars(key)]
+        assert shown == [(line["step"], pytest.approx(line[key])) for line in lines if key in line]
+        assert f"`{key}`" in manual
 
 
 def test_a_resumed_run_continues_the_same_run_with_each_step_once(run):
