@@ -92,7 +92,7 @@ def peer(module: str, **settings: object) -> Run:
 def alternate(
     contenders: Mapping[str, Mapping[str, Callable[[Path], Run]]], repeats: int, cost: Callable[[Run], float]
 ) -> dict[str, tuple[str, list[Run]]]:
-    """Each contender's best variant and its runs. The first round tries every variant, each in a new folder."""
+    """Each contender's best variant and its runs. The first round tries every variant."""
 
     def attempt(name: str, variant: str) -> Run:
         with tempfile.TemporaryDirectory() as scratch:

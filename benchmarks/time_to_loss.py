@@ -34,7 +34,8 @@ def measure(text: Path, checkout: Path | None, repeats: int) -> list[Row]:
         return [Row(work, f"nanoGPT: {REFERENCE_LOSS}, not timed", ours, "", f"{REFERENCE_LOSS}")]
 
     variant, theirs = results["nanoGPT"]
-    peer = f"nanoGPT, on five times as many: {_mean_loss(theirs[:1])} in {median(theirs, _seconds):.1f} s ({variant})"
+    reached = f"{_mean_loss(theirs[:1])} in {median(theirs, _seconds):.1f} s"
+    peer = f"nanoGPT, on {FULL_STEPS * STEP_TOKENS:,}: {reached} ({variant})"
     ratio = median(runs, _seconds) / median(theirs, _seconds)
     return [Row(work, peer, ours, f"{ratio:.2f}x the time", f"{REFERENCE_LOSS} in 0.25x")]
 
@@ -57,7 +58,7 @@ def measure_losses(text: Path, checkout: Path | None) -> list[Row]:
 
 
 def measure_web_text(documents: Path) -> list[Row]:
-    """The same model and short budget on the bytes of other text: Muon beside AdamW at the best of three rates."""
+    """The same model and short budget on other text: Muon beside AdamW at the best of three rates."""
     keys = {
         "tokenizer": "bytes",
         "data.train": documents,

@@ -19,8 +19,10 @@ LAYOUT=${LAYOUT:-accelerate_configs/multinode.yaml}
 PROCESSES=$((SLURM_NNODES * ${SLURM_GPUS_ON_NODE:-8}))
 MAIN=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
-# After a signal, a launcher waits this many seconds for the save, instead of 30.
+# After a signal, a launcher waits this many seconds for the save, instead of 30. torch 2.11 ignores
+# that, so the run also stops by itself a little before the signal. Keep MINUTES in step with --time.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
+MINUTES=${MINUTES:-225}
 # Preemption signals this script too, which must outlive the run to requeue it.
 trap : TERM
 
@@ -28,12 +30,12 @@ trap : TERM
 srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
     --config_file "$LAYOUT" --num_machines "$SLURM_NNODES" --num_processes "$PROCESSES" \
     --main_process_ip "$MAIN" --main_process_port "${PORT:-29500}" --deepspeed_multinode_launcher standard \
-    -m samestep train "$@" run_dir="$RUN_DIR"
+    -m samestep train "$@" run_dir="$RUN_DIR" train.stop_after_minutes="$MINUTES"
 
 # The launcher's exit status does not tell a stop from a failure, but run.json does. One that this job did
 # not write is an earlier job's, and then this one was refused.
 if [[ $(stat -c %Y "$RUN_DIR/run.json") -ge $(($(date +%s) - SECONDS)) ]] &&
-    grep -q '"status": "stopped"' "$RUN_DIR/run.json"; then
+    grep -Eq '"stopped_by": "(SIG|train.stop_after_minutes|the launcher)' "$RUN_DIR/run.json"; then
     scontrol requeue "$SLURM_JOB_ID"
 else
     grep -q '"status": "finished"' "$RUN_DIR/run.json"

@@ -50,7 +50,7 @@ def tiny_recipe(run_dir, data, arch="gpt2", **overrides):
             "seq_len": seq_len,
             "val_fraction": 0.1,
         },
-        "train": {"steps": 4, "batch_tokens": 7 * seq_len, "micro_batch_size": 2},
+        "train": {"steps": 4, "batch_tokens": 7 * seq_len, "micro_batch_size": 2, "device": "cpu"},
         "optim": {"lr": 3e-3, "clip": 0.05, "eps": 1e-6, "weight_decay": 0.3},
         "schedule": {"min_lr_ratio": 0.1},
         "eval": {"tokens": 5 * seq_len},

@@ -1,6 +1,6 @@
 """Instruction-tune a model. It takes the arguments of `samestep train`; the default recipe is llama-instruct.
 
-accelerate launch --config_file accelerate_configs/8gpu_zero2.yaml train/instruction_tuning.py [RECIPE] [key=value ...]
+accelerate launch --config_file accelerate_configs/8gpu.yaml train/instruction_tuning.py [RECIPE] [key=value]
 """
 
 import sys

@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def train_script(default_recipe: str) -> int:
-    """`samestep train` with this script's arguments, and another recipe than the quickstart if they name none."""
+    """`samestep train` with this script's arguments, and `default_recipe` if they name none."""
     words = sys.argv[1:]
     return main(["train", *words] if names_recipe(words) else ["train", default_recipe, *words])
 

@@ -14,6 +14,9 @@ from samestep.errors import InputError, suggestion
 from samestep.model.anatomy import context_of
 from samestep.model.pretrained import Pretrained
 
+# Their output projections are known, and so is that their attention is sound: zeros would hide a leak from
+# the check before training.
+_MAY_START_AT_ZERO = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "gemma", "olmo")
 _DROPOUT_KEY = re.compile("dropout|pdrop|layerdrop")
 # Keys that published configs still use, and their place in `rope_parameters`.
 _ROTARY_KEYS = {
@@ -38,6 +41,11 @@ def model_config(recipe: Recipe, tokenizer: Tokenizer, pretrained: Pretrained | 
     except Exception as error:  # a config's validation raises kinds of its own
         raise InputError(f"model.config: {' '.join(str(error).split())}") from None
 
+    if recipe.model.init.zero_output_projections and config.model_type not in _MAY_START_AT_ZERO:
+        raise InputError(
+            f"model.init.zero_output_projections: is for {', '.join(_MAY_START_AT_ZERO)}, not "
+            f"{config.model_type}. Set it to false."
+        )
     config.dtype = torch.float32
     _require_fit(config, tokenizer, recipe.data.seq_len)
     return config

@@ -91,7 +91,9 @@ class _ChunkedLoss(torch.autograd.Function):
 
         _, for_weight, for_bias, *_ = ctx.needs_input_grad
         d_weight = zeros(*head.weight.shape) if for_weight else None
-        sums = _Sums(zeros(), torch.empty_like(hidden), d_weight, zeros(len(head.weight)) if for_bias else None)
+        sums = _Sums(
+            zeros(), torch.empty_like(hidden), d_weight, zeros(len(head.weight)) if for_bias else None
+        )
 
         add_up = _on_cpu_in_fp32 if hidden.is_cpu and head.dtype == torch.float32 else _anywhere
         with torch.autocast(hidden.device.type, enabled=False):

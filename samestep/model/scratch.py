@@ -64,8 +64,8 @@ class Scratch:
     def _initialise(self, module: nn.Module) -> None:
         self._skeleton._init_weights(module)
         left_out = any(tensor.isnan().any() for tensor in module.parameters(recurse=False))
-        if left_out and hasattr(module, "reset_parameters"):
-            module.reset_parameters()
+        if left_out and callable(reset := getattr(module, "reset_parameters", None)):
+            reset()
 
     def _adjust(self, name: str, tensor: Tensor) -> None:
         init, config = self._init, self._skeleton.config

@@ -72,7 +72,7 @@ def _biases(skeleton: PreTrainedModel, pattern: str | None) -> set[str]:
     biases = [name for name, _ in skeleton.named_parameters() if name.rpartition(".")[2] == "bias"]
     if not biases:
         raise InputError(
-            f"tuning.method: this {skeleton.config.model_type} model has no biases to train. Use lora or full."
+            f"tuning.method: this {skeleton.config.model_type} model has no biases. Use lora or full."
         )
     try:
         chosen = {name for name in biases if re.search(pattern or "", name)}

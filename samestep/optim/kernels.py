@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from samestep.console import say
 from samestep.errors import InputError, first_line
@@ -39,6 +40,17 @@ def import_deepspeed(device_type: str, key: str) -> Any:
     return deepspeed
 
 
+def build(builder: Any) -> None:
+    """Compile or load one of DeepSpeed's ops."""
+    from torch.utils.cpp_extension import _get_build_directory
+
+    # torch's own lock is a plain file. After a build that was killed, every later one would wait on it.
+    folder = Path(_get_build_directory(builder.name, verbose=False))
+    with FileLock(folder / "samestep.lock"), contextlib.redirect_stdout(io.StringIO()):
+        (folder / "lock").unlink(missing_ok=True)
+        builder.load(verbose=False)
+
+
 def deepspeed_adam(device: torch.device, key: str, *, offload: bool) -> type[torch.optim.Optimizer]:
     """`FusedAdam`, or `DeepSpeedCPUAdam` for state that is offloaded, with its kernel built."""
     import_deepspeed(device.type, key)
@@ -48,8 +60,7 @@ def deepspeed_adam(device: torch.device, key: str, *, offload: bool) -> type[tor
     kind, builder = (DeepSpeedCPUAdam, CPUAdamBuilder) if offload else (FusedAdam, FusedAdamBuilder)
     say(f"Loading DeepSpeed's {kind.__name__}. The first time, it takes a minute or two to compile.")
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            builder().load(verbose=False)
+        build(builder())
     except Exception as error:
         raise InputError(
             f"{key}: DeepSpeed could not compile {kind.__name__}: {first_line(error)}. It needs a C++ "

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from samestep.config.training import Optim
 from samestep.errors import InputError
-from samestep.optim.groups import ADAM_STATE, MUON_STATE, parameter_groups
+from samestep.optim.groups import ADAM_STATE, MUON_STATE, Group, parameter_groups
 from samestep.optim.kernels import deepspeed_adam, has_deepspeed
 from samestep.optim.muon import MuonAdamW
 from samestep.optim.orthogonal import Form
@@ -30,7 +30,7 @@ def build_optimizer(
     groups = parameter_groups(outline, optim)
     settings: list[dict[str, Any]] = [
         {
-            "params": [tensors[name] for name in group.names if name in tensors],
+            "params": _held(group, tensors),
             "lr": group.peak_lr,
             "peak_lr": group.peak_lr,
             "weight_decay": group.weight_decay,
@@ -51,6 +51,12 @@ def build_optimizer(
     if kind := _deepspeed_kind(optim, device, offload):
         return kind(settings, **adam, **{"adamw_mode" if offload else "adam_w_mode": True})
     return AdamW(settings, fused=True, **adam)
+
+
+def _held(group: Group, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    # On CUDA, an empty shard makes FusedAdam skip its neighbours. Muon needs it, to join in the collectives.
+    held = [tensors[name] for name in group.names if name in tensors]
+    return [tensor for tensor in held if group.muon or getattr(tensor, "ds_numel", tensor.numel())]
 
 
 def _deepspeed_kind(optim: Optim, device: torch.device, offload: bool) -> Any:

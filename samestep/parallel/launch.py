@@ -100,8 +100,8 @@ def checked(recipe: Recipe, launch: Launch) -> Launch:
 def _require_all_started(config: dict[str, Any], processes: int) -> None:
     if processes == 1 and (asked := int(config.get("num_processes") or 1)) > 1:
         raise InputError(
-            f"num_processes: the launch config asks for {asked}, but the launcher started 1. MULTI_CPU does so "
-            "without MPI; `samestep recipes cpu_ddp` shows a config that works on a CPU."
+            f"num_processes: the config asks for {asked}, but the launcher started 1. MULTI_CPU does "
+            "so without MPI; `samestep recipes cpu_ddp` shows a config that works on a CPU."
         )
     if environment_flag("ACCELERATE_USE_MEGATRON_LM") or environment_flag(
         "ACCELERATE_USE_PARALLELISM_CONFIG"

@@ -28,6 +28,11 @@ class Launcher:
         """How long it waits after a signal before it kills the processes."""
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return _GRACE_ALONE
+
+        from torch.distributed.launcher.api import LaunchConfig
+
+        if "shutdown_timeout" not in LaunchConfig.__dataclass_fields__:  # torch 2.11
+            return _GRACE_TOGETHER
         return float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _GRACE_TOGETHER))
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
 from samestep.model.assembly import Assembly
 from samestep.model.batch import Batch
@@ -46,7 +47,7 @@ class Pipeline(Stepping):
         self._optimize(assembly, tensors, dict.fromkeys(owned), Sharing(self._copies))
         self._schedule = self._make_schedule(index)
 
-    def _make_schedule(self, index: int) -> Schedule1F1B | ScheduleGPipe:
+    def _make_schedule(self, index: int) -> PipelineScheduleSingle:
         self._stage = _Stage(self._objective, self._sums, first=self._first, last=self._last)
 
         # Given the shapes, the schedule makes no trial pass, which would draw dropout masks.

@@ -36,7 +36,7 @@ def _chunks(recipe: Recipe, stages: int, share: int) -> int:
     chunks = recipe.parallel.pipeline_chunks or max(min(CHUNKS_PER_STAGE * stages, share), stages)
     if chunks < stages and recipe.parallel.pipeline_schedule == "1f1b":
         raise InputError(
-            f"parallel.pipeline_chunks: 1f1b needs at least as many chunks as stages ({stages}), not {chunks}. "
+            f"parallel.pipeline_chunks: 1f1b needs a chunk for each of the {stages} stages, not {chunks}. "
             "Raise it, or set parallel.pipeline_schedule=gpipe."
         )
     return chunks

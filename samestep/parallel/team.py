@@ -102,6 +102,12 @@ def joined(launch: Launch) -> Iterator[Team]:
 
     try:
         yield Team(device, _accelerator(launch), _host_group("foreground") if together else None)
+    except Exception as error:
+        if together and device.type == "cuda" and not isinstance(error, InputError):
+            # The others may be inside a collective, and NCCL's orderly shutdown would wait for them.
+            atexit.unregister(_leave)
+            atexit.register(dist.distributed_c10d._abort_process_group)
+        raise
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()

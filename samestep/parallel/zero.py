@@ -13,7 +13,7 @@ from samestep.model.anatomy import blocks_of
 from samestep.model.assembly import Assembly
 from samestep.model.batch import Batch
 from samestep.model.objective import Want
-from samestep.optim.kernels import import_deepspeed
+from samestep.optim.kernels import build, import_deepspeed
 from samestep.optim.muon import MuonAdamW, Sharing
 from samestep.optim.optimizer import build_optimizer, moments_of, set_rate, start_state
 from samestep.optim.scaling import LossScale
@@ -25,6 +25,7 @@ from samestep.parallel.zero_partitions import partitions_of, publish_masters
 class Zero(Layout):
     def _build(self, assembly: Assembly) -> None:
         deepspeed = import_deepspeed(self.team.device.type, "a ZeRO layout")
+        _build_shared_memory_op(deepspeed)
         launch, model, blueprint = self.launch, assembly.model, assembly.blueprint
         config = engine_config(
             launch.deepspeed,
@@ -63,6 +64,11 @@ class Zero(Layout):
             spans = {id(partition.master): partition.spans for partition in self._partitions}
             self._optimizer.spans_of = lambda tensor: spans[id(tensor)]
             self._optimizer.sharing = Sharing(group.WORLD, sharded=True)
+
+        if any(partition.master.dtype != torch.float32 for partition in self._partitions):
+            raise InputError("the DeepSpeed config asks for half-precision master weights. Remove that key.")
+        if self.loss_scale:  # train.max_nonfinite_steps decides when to give up
+            self._engine.optimizer.loss_scaler.raise_error_at_min_scale = False
 
         self._start_state(0)
         if launch.dtype != torch.float32 and not assembly.resuming:
@@ -138,3 +144,10 @@ class Zero(Layout):
             start_state(
                 self._optimizer, partition.master, self._optimizer.param_groups[partition.group], updates
             )
+
+
+def _build_shared_memory_op(deepspeed: Any) -> None:
+    """On a CPU, DeepSpeed would otherwise build it itself, with no guard against an earlier, killed build."""
+    builder = deepspeed.get_accelerator().create_op_builder("ShareMemCommBuilder")
+    if builder and deepspeed.ops.__compatible_ops__.get(builder.NAME):
+        build(builder)

@@ -14,6 +14,17 @@ Settings = dict[str, Any]
 
 _SOURCE = "samestep_source"  # the file that the settings came from, for messages
 _ONE_SOURCE = "The recipe is the one source of"
+_CHANGE_THE_STEP = (
+    "amp.enabled",
+    "torch_autocast.enabled",
+    "tensor_parallel",
+    "bf16.bf16_master_weights_and_grads",
+    "bf16.bf16_optimizer_states",
+    "fp16.fp16_master_weights_and_grads",
+    "zero_optimization.zenflow",
+    "zero_optimization.zero_quantized_weights",
+    "zero_optimization.zero_quantized_gradients",
+)
 _VARIABLES = {
     "deepspeed_config_file": "DEEPSPEED_CONFIG_FILE",
     "zero_stage": "DEEPSPEED_ZERO_STAGE",
@@ -71,7 +82,7 @@ def require_agreement(settings: Settings, recipe: Recipe, precision: str, device
     for key, owner in [("optimizer", "optim"), ("scheduler", "schedule")]:
         if key in settings:
             raise _conflict(settings, key, f"remove it. {_ONE_SOURCE} the {key}, in its `{owner}` keys.")
-    for key in ("amp.enabled", "torch_autocast.enabled", "zero_optimization.zenflow", "tensor_parallel"):
+    for key in _CHANGE_THE_STEP:
         if _get(settings, key):
             raise _conflict(settings, key, "not supported, since it changes the step. Remove it.")
     for key in ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"):

@@ -89,7 +89,7 @@ def public_content(file: Path, run: RunFolder) -> Path | bytes:
 def _without_training_files(file: Path) -> Path | bytes:
     """SentencePiece records in a model which files it was trained on, and where it was written."""
     from google.protobuf.message import DecodeError
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     try:
         model = ModelProto.FromString(file.read_bytes())

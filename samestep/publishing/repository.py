@@ -91,7 +91,7 @@ def commit_model(repo_id: str, revision: str, files: Mapping[str, Path | bytes],
             present = api.list_repo_files(repo_id, revision=revision)
         stale = [n for n in present if n not in files and is_model_file(n, _MODEL_FILES + _OTHER_WEIGHTS)]
 
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationDelete(name) for name in stale),
             *(CommitOperationAdd(name, content) for name, content in files.items()),
         ]

@@ -105,7 +105,7 @@ class Checkpoint:
         for stored in self.index["tensors"][name]["slices"]:
             first, last = max(start, stored["start"]), min(end, stored["start"] + stored["length"])
             if first < last:
-                # Opened anew each time: the pages of a mapping that stays open count as this process's memory.
+                # Opened anew each time: a mapping that stays open counts as this process's memory.
                 with safe_open(self.path / stored["file"], "pt") as file:
                     flat = file.get_tensor(f"{key}/{name}").view(-1)
                     yield first, flat[first - stored["start"] : last - stored["start"]]

@@ -30,7 +30,7 @@ def export(
     """Write a checkpoint as a stock Transformers model in the new folder `out`, and return that.
 
     `run` is a run's folder or one checkpoint's. `step` chooses among a run's checkpoints; by default the
-    newest whole one is taken. After bias or LoRA tuning, `base` says where the base model is, if it has moved.
+    newest whole one is taken. After bias or LoRA tuning, `base` names a base model that has moved.
     """
     place, folder = Path(run).expanduser(), Path(out).expanduser()
     require_vacant(folder, "--out")
@@ -71,7 +71,7 @@ def export_checkpoint(folder: Path, out: Path, *, base: str | None = None) -> No
 
 @contextmanager
 def stock_model(name: str | os.PathLike[str]) -> Iterator[str]:
-    """Something that `from_pretrained` takes, for a Hub id or the folder of a model, a run or a checkpoint."""
+    """What `from_pretrained` takes, for a Hub id or the folder of a model, a run or a checkpoint."""
     place = Path(name).expanduser()
     run = RunFolder(place)
     if not run.record_file.is_file() and not (place / INDEX).is_file():

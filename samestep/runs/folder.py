@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,9 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(read_lines(self.metrics_file))
+
+    def last_metrics(self) -> dict[str, Any]:
+        return next(iter(deque(read_lines(self.metrics_file), maxlen=1)), {})
 
     def samples(self) -> list[dict[str, Any]]:
         return list(read_lines(self.samples_file))

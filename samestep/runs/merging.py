@@ -22,7 +22,8 @@ def write_weights(checkpoint: Checkpoint, blueprint: Blueprint, out: Path) -> No
     stock = blueprint.stock_skeleton()
     files = list(_names_by_file(stock))
 
-    places, size = {}, 0
+    places: dict[str, str] = {}
+    size = 0
     for number, names in enumerate(files, start=1):
         file = (
             f"model-{number:05d}-of-{len(files):05d}.safetensors" if len(files) > 1 else "model.safetensors"

@@ -91,7 +91,7 @@ def _first_under(keys: list[str], sections: tuple[str, ...]) -> str | None:
 
 def _flat(recipe: Recipe) -> dict[str, Any]:
     def walk(prefix: str, tree: dict[str, Any]) -> dict[str, Any]:
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in tree.items():
             flat |= walk(f"{prefix}{key}.", value) if isinstance(value, dict) else {prefix + key: value}
         return flat

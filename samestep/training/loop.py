@@ -36,7 +36,7 @@ def train_steps(
             if progress.step == job.steps:
                 return
             if stop_at is not None and progress.step >= stop_at:
-                raise Stopped(f"train.stop_at_step is {stop_at}")
+                raise Stopped("train.stop_at_step")
 
             began, factor = time.perf_counter(), rate_factor(progress.step)
             seed_dropout(job.recipe.seed, progress.step, layout)

@@ -66,7 +66,7 @@ def estimate(job: Job, split: Split) -> Memory:
 
 
 def fitting_split(job: Job, capacity: int) -> Split:
-    """The recipe's micro-batch size or, for `auto`, the largest useful one that fits. One row if none does."""
+    """The recipe's micro-batch size or, for `auto`, the largest useful one that fits; else one row."""
     recipe, launch = job.recipe, job.launch
     if recipe.train.micro_batch_size != "auto":
         return split_step(recipe, launch, recipe.train.micro_batch_size)

@@ -38,7 +38,7 @@ class Start:
 
 def find_start(run: RunFolder, team: Team) -> Start:
     """The newest whole checkpoint. The processes share the work of checking it. Nothing is changed."""
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for folder in team.on_main(lambda: list(checkpoint_folders(run.checkpoints).values())):
         if not (damage := _damage(folder, team)):
             return Start(Checkpoint.open(folder), damaged)
@@ -64,16 +64,14 @@ def _damage(folder: Path, team: Team) -> str | None:
 
 
 def rewind(run: RunFolder, start: Start, progress: Progress) -> None:
-    """Clear away what the run wrote after its checkpoint. For the main process, once nothing can be refused."""
+    """Clear away what the run wrote after its checkpoint. For the main process, after every check."""
     run.checkpoints.mkdir(exist_ok=True)
     clear_drafts(run.checkpoints)
     clear_drafts(run.path)
 
     for folder, damage in start.damaged.items():
         aside = folder.with_name(f"damaged-{folder.name}")
-        warn(
-            f"{folder} is damaged ({damage}). Falling back to step {progress.step}; it is kept as {aside.name}."
-        )
+        warn(f"{folder} is damaged ({damage}). Back to step {progress.step}; it is kept as {aside.name}.")
         remove(aside)
         folder.rename(aside)
 

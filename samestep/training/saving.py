@@ -4,7 +4,6 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from samestep.errors import TrainingError
 from samestep.files import flush_to_disk, remove
 from samestep.parallel.layout import Layout, Slice
 from samestep.parallel.team import Team
+from samestep.publishing.hub import Uploader
 from samestep.runs.checkpoint import checkpoint_folders, folder_name
 from samestep.runs.folder import RunFolder
 from samestep.runs.stock import stock_files
@@ -27,7 +27,7 @@ COPY_SHARE = 0.5
 
 
 class Saver:
-    """All processes make the same calls. `on_saved` is told of each whole checkpoint, on the main process."""
+    """All processes make the same calls. `saved_step` is that of the checkpoint resumed from, if any."""
 
     def __init__(
         self,
@@ -36,11 +36,11 @@ class Saver:
         run: RunFolder,
         record: dict[str, Any],
         saved_step: int | None,
-        on_saved: Callable[[Path], None],
+        uploader: Uploader | None,
     ) -> None:
         self._job, self._layout, self._run, self._record = job, layout, run, record
         self._settings = job.recipe.checkpoint
-        self._on_saved = on_saved
+        self._uploader = uploader
         self._saved_step, self._saved_at = saved_step, time.monotonic()
         self._postponed = self._warned = False
 
@@ -129,7 +129,8 @@ class Saver:
 
         if team.is_main:
             self._warn_if_slow(time.monotonic() - began)
-            self._on_saved(folder)
+            if self._uploader:
+                self._uploader.checkpoint(folder)
             self._rotate(progress["best_step"] if self._settings.keep_best else None)
 
     def _flush_journals(self) -> None:
@@ -149,9 +150,10 @@ class Saver:
         if launcher and seconds > launcher.grace_seconds and not self._warned:
             self._warned = True
             warn(
-                f"a checkpoint takes {seconds:.1f} s, but the launcher kills the run {launcher.grace_seconds:g} s "
-                "after a signal. With several processes, raise TORCH_ELASTIC_SHUTDOWN_TIMEOUT; with one, run "
-                "`samestep train` without the launcher."
+                f"a checkpoint takes {seconds:.1f} s, but the launcher kills the run "
+                f"{launcher.grace_seconds:g} s after a signal. With several processes, raise "
+                "TORCH_ELASTIC_SHUTDOWN_TIMEOUT (torch 2.11 ignores it); with one, run `samestep train` "
+                "without the launcher. train.stop_after_minutes needs no signal."
             )
 
     def _writes_in_background(self) -> bool:

@@ -47,14 +47,13 @@ def ready_layout(job: Job, team: Team, split: Split, start: Start) -> Layout:
     if start.checkpoint:
         load(start.checkpoint, layout, start.progress().updates)
 
-    kind, exact = job.blueprint.config.model_type, job.launch.precision == "fp32"
+    scorer, fp32 = LayoutScorer(layout, job.context), job.launch.precision == "fp32"
     try:
-        require_sound_attention(
-            LayoutScorer(layout, job.context), kind, packed=job.corpus.packed, exact=exact
-        )
+        require_sound_attention(scorer, job.blueprint.outline, packed=job.corpus.packed, fp32=fp32)
     except (RuntimeError, IndexError, TypeError, AssertionError) as error:
         if team.size > 1 or "memory" in str(error):
             raise
+        kind = job.blueprint.config.model_type
         raise InputError(
             f"model.config: this {kind} fails on its first tokens: {first_line(error)}"
         ) from None
@@ -65,9 +64,7 @@ def announce(job: Job, layout: Layout) -> None:
     more = [("stages", layout.description)] if layout.description else []
     say(aligned([("run", job.recipe.run_dir), *summarise(job, layout.split), *more]))
     if job.recipe.schedule.warmup_steps >= job.steps:
-        warn(
-            f"schedule.warmup_steps is {job.recipe.schedule.warmup_steps}, so the run ends within its warm-up."
-        )
+        warn(f"schedule.warmup_steps is {job.recipe.schedule.warmup_steps}, so the run ends in its warm-up.")
 
 
 def require_same_everywhere(job: Job, identity: dict[str, Any], team: Team) -> None:

@@ -13,7 +13,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class Stopped(Exception):
-    """Raised on all processes at the same point. The message is the reason."""
+    """Raised on all processes at the same point. The message names the cause."""
 
 
 class Stops:
@@ -50,5 +50,5 @@ class Stops:
         if self._deadline and time.monotonic() > self._deadline:
             return "train.stop_after_minutes"
         if self._launcher and self._launcher.is_gone:
-            return "the launcher has ended"
-        return "a checkpoint failed" if self.trouble() else None
+            return "the launcher's end"
+        return "a failed checkpoint" if self.trouble() else None

@@ -14,7 +14,7 @@ def summarise(job: Job, split: Split) -> list[tuple[str, str]]:
     recipe, corpus, outline = job.recipe, job.corpus, job.blueprint.outline
     optim, schedule = recipe.optim, recipe.schedule
     origin = f"from {recipe.model.pretrained}" if recipe.model.pretrained else "from scratch"
-    held_out = sum(len(source) for source in corpus.val)
+    rows, held_out = corpus.train.rows_per_epoch, sum(len(source) for source in corpus.val)
     matrices = f", {optim.muon.lr:g} for the matrices" if optim.name == "muon" else ""
 
     return [
@@ -24,7 +24,7 @@ def summarise(job: Job, split: Split) -> list[tuple[str, str]]:
         ("tokenizer", f"{corpus.tokenizer.name}, {corpus.tokenizer.vocab_size:,} tokens"),
         (
             "data",
-            f"{corpus.train.rows_per_epoch:,} rows of {recipe.data.seq_len:,} tokens, {held_out:,} to validate",
+            f"{rows:,} rows of {recipe.data.seq_len:,} tokens, {held_out:,} to validate",
         ),
         *(("", note) for note in corpus.notes),
         ("length", f"{job.steps:,} steps of {recipe.train.batch_tokens:,} tokens, {job.epochs:,.3g} epochs"),

@@ -14,11 +14,12 @@ from samestep.model.blueprint import Blueprint
 from samestep.model.configuration import without_dropout
 from samestep.optim.scaling import LossScale
 from samestep.optim.schedule import rate_factors
-from samestep.parallel.layouts import build_layout
 from samestep.parallel.launch import Launch, read_launch
+from samestep.parallel.layouts import build_layout
 from samestep.parallel.split import Split, split_step
 from samestep.parallel.team import Team, joined
 from samestep.training.batches import Batches
+from samestep.training.failures import explaining
 from samestep.training.job import Job, open_job, require_compiler
 from samestep.training.loop import take_step
 from samestep.training.starting import agreed_split
@@ -87,7 +88,7 @@ def verify(recipe: RecipeLike = None, overrides: Overrides = (), *, steps: int =
     job.blueprint.open_weights()
     require_compiler(job)
 
-    with joined(job.launch) as team:
+    with explaining(), joined(job.launch) as team:
         split = agreed_split(job, team, {})
         say(f"Taking {steps} steps under {job.launch}, and then twice on one process.")
         found = _trace(job, team, split, steps)

@@ -12,6 +12,7 @@ from samestep.cli import main
 from tests.launching import launch, recipe_file
 from tests.tiny import tiny_recipe
 
+LEAKY = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
 
@@ -29,7 +30,7 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine w
         ("gpt2", "model.config.vocab_size=100", "tokenizer: bytes has 257 tokens"),
         ("gpt2", "model.arch=gtp2", "Did you mean gpt2?"),
         ("gpt2", "model.pretrained=./no/such/folder", "model.pretrained: ./no/such/folder"),
-        ("bert", "seed=0", "lets tokens see later ones"),
+        ("bert", "model.init.zero_output_projections=true", "model.init.zero_output_projections"),
         ("gpt2", "data.seq_len=112", "data.seq_len: 112 is longer than the model's context of 96"),
         ("gpt2", "data.train=missing.txt", "missing.txt"),
         ("gpt2", "run_dir=/proc/run", "run_dir: cannot write"),
@@ -42,8 +43,7 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine w
     ],
 )
 def test_refused_with_status_2_and_one_message(tmp_path, text, capfd, arch, override, message):
-    sharp = {"model__config__initializer_range": 0.3}
-    recipe = recipe_file(tiny_recipe(tmp_path / "run", text, arch, **sharp), tmp_path / "recipe.yaml")
+    recipe = recipe_file(tiny_recipe(tmp_path / "run", text, arch), tmp_path / "recipe.yaml")
     assert main(["train", str(recipe), override]) == 2
 
     errors = [line for line in capfd.readouterr().err.splitlines() if line.startswith("error: ")]
@@ -52,10 +52,13 @@ def test_refused_with_status_2_and_one_message(tmp_path, text, capfd, arch, over
     assert not list(tmp_path.glob("run/[!.]*"))
 
 
-def test_a_model_that_cannot_isolate_examples_is_refused_for_chat(tmp_path, replies):
-    config = {"hidden_size": 24, "n_layer": 2, "n_head": 3, "initializer_range": 0.3}
-    with pytest.raises(InputError, match="cannot keep packed examples apart"):
-        train(tiny_recipe(tmp_path, replies, "bloom", model__config=config))
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("arch", "message"), [("bloom", "keep packed examples apart"), ("bert", "see later ones")]
+)
+def test_an_untrained_model_that_leaks_is_refused(tmp_path, replies, precision, arch, message):
+    with pytest.raises(InputError, match=message):
+        train(tiny_recipe(tmp_path, replies, arch, train__precision=precision, model__config=dict(LEAKY)))
 
 
 def test_weights_under_other_names_are_not_taken_for_a_random_model(tmp_path, text):
@@ -69,7 +72,9 @@ def test_weights_under_other_names_are_not_taken_for_a_random_model(tmp_path, te
 @no_gpu
 def test_a_gpu_layout_is_refused_where_there_is_none(tmp_path, text):
     recipe = recipe_file(tiny_recipe(tmp_path / "run", text), tmp_path / "recipe.yaml")
-    done = launch("8gpu", "-m", "samestep", "train", recipe, flags=["--num_processes", 2])
+    done = launch(
+        "8gpu", "-m", "samestep", "train", recipe, "train.device=auto", flags=["--num_processes", 2]
+    )
     assert done.returncode != 0
     assert done.stderr.count("error: this launch needs 2 GPUs on this machine, which has 0") == 1
     assert not (tmp_path / "run").exists()

@@ -1,0 +1,96 @@
+"""What only a GPU can show. Run with `pytest -m cuda`; none needs the network."""
+
+import warnings
+
+import pytest
+import torch
+
+from samestep import train, verify
+from tests.launching import train_all
+from tests.tiny import curve, record_of, tiny_recipe
+
+pytestmark = [pytest.mark.cuda, pytest.mark.xdist_group("cuda")]
+
+# Heads wide enough for the flash and flex kernels.
+WIDE = {
+    "gpt2": {"model__config__n_embd": 192, "model__config__n_inner": 384},
+    "llama": {"model__config__hidden_size": 192, "model__config__intermediate_size": 384},
+    "gpt_neox": {"model__config__hidden_size": 192, "model__config__intermediate_size": 384},
+}
+
+
+def assert_near(found, expected, tolerance):
+    for key in ("loss", "grad_norm", "val_loss"):
+        assert curve(found, key) == pytest.approx(curve(expected, key), rel=tolerance), key
+
+
+def on_both(tmp_path, data, arch, **keys):
+    shared = WIDE[arch] | {"optim__lr": 3e-4}
+    cpu = {key: value for key, value in keys.items() if not key.startswith("train__")}
+    train(tiny_recipe(tmp_path / "cpu", data, arch, train__device="cpu", **shared | cpu))
+    return tiny_recipe(tmp_path / "gpu", data, arch, train__device="cuda", **shared | keys)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 5e-3), ("bf16", 3e-2), ("fp16", 1e-2)])
+def test_text_steps_are_those_of_the_cpu(tmp_path, text, precision, tolerance, compiled):
+    train(on_both(tmp_path, text, "gpt2", train__precision=precision, train__compile=compiled))
+    assert record_of(tmp_path / "gpu")["device"] == "cuda"
+    assert_near(tmp_path / "gpu", tmp_path / "cpu", tolerance)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("arch", WIDE)
+def test_flex_attention_trains_packed_rows_as_the_cpus_mask_does(tmp_path, replies, arch, compiled):
+    keys = {"train__precision": "fp32", "train__compile": compiled, "model__config__initializer_range": 0.1}
+    train(on_both(tmp_path, replies, arch, **keys))
+    assert_near(tmp_path / "gpu", tmp_path / "cpu", 1e-2)
+
+
+@pytest.mark.parametrize(
+    "method", [{"optim__name": "muon"}, {"tuning__method": "lora"}, {"tuning__method": "bias"}]
+)
+def test_muon_lora_and_biases_in_bf16(tmp_path, text, method):
+    train(on_both(tmp_path, text, "gpt2", optim__muon__lr=1e-3, **method))
+    assert_near(tmp_path / "gpu", tmp_path / "cpu", 5e-2)
+
+
+def test_a_run_goes_from_the_gpu_to_the_cpu_and_back(tmp_path, text):
+    recipe = on_both(tmp_path, text, "llama", train__precision="fp32")
+    for device, stop in [("cuda", 1), ("cpu", 3), ("cuda", None)]:
+        train(recipe, {"train.device": device, "train.stop_at_step": stop})
+    assert_near(tmp_path / "gpu", tmp_path / "cpu", 5e-3)
+
+
+def test_a_step_waits_for_the_device_once(tmp_path, text):
+    def syncs(steps):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                train(
+                    tiny_recipe(
+                        tmp_path / str(steps), text, train={"steps": steps, "device": "cuda"}, **WIDE["gpt2"]
+                    )
+                )
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchroniz" in str(warning.message) for warning in caught)
+
+    syncs(1)
+    assert syncs(12) - syncs(2) == 10
+
+
+@pytest.mark.parametrize("config", ["8gpu", "8gpu_fsdp", "8gpu_zero1", "8gpu_zero2", "8gpu_zero3"])
+def test_each_layout_over_nccl(tmp_path, text, config):
+    count = min(torch.cuda.device_count(), 2)
+    if "zero" in config:
+        pytest.importorskip("deepspeed")
+    elif count < 2:
+        pytest.skip("the launcher wants two GPUs")
+    train_all(config, [on_both(tmp_path, text, "gpt2")], tmp_path, ["--num_processes", count])
+    assert_near(tmp_path / "gpu", tmp_path / "cpu", 3e-2)
+
+
+def test_verify_passes(tmp_path, text):
+    assert verify(tiny_recipe(tmp_path, text, train__device="cuda", **WIDE["gpt2"])).passed
