@@ -1,4 +1,5 @@
 # Instruction-tune a 7B Llama on Open-Llama's seven English and Chinese sets: ZeRO and bf16, for eight GPUs.
+# Not yet run at full size.
 #
 #   python dataset/instructions.py
 #   accelerate launch --config_file accelerate_configs/8gpu_zero2.yaml \

@@ -56,7 +56,8 @@ def build_optimizer(
 def _held(group: Group, tensors: Mapping[str, Tensor]) -> list[Tensor]:
     # On CUDA, an empty shard makes FusedAdam skip its neighbours. Muon needs it, to join in the collectives.
     held = [tensors[name] for name in group.names if name in tensors]
-    return [tensor for tensor in held if group.muon or getattr(tensor, "ds_numel", tensor.numel())]
+    # ZeRO-3's parameters only look empty.
+    return [tensor for tensor in held if group.muon or tensor.numel() or hasattr(tensor, "ds_numel")]
 
 
 def _deepspeed_kind(optim: Optim, device: torch.device, offload: bool) -> Any:

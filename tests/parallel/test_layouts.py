@@ -17,17 +17,19 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux"),
 ]
 
+HERE = ROOT / "tests/parallel"
 TWO = ["--num_processes", 2]
 ON_CPU = {"train__device": "cpu", "train__precision": "fp32"}
 # The launcher's config and flags, the layout that must be in effect, and keys for the recipe. The GPU
-# configs run here with their process count and device overridden.
+# configs run here with their process count and device overridden. ZeRO-3 would keep tensors this small
+# whole, but for its JSON file.
 LAYOUTS = {
     "ddp": ("8gpu", TWO, "ddp", {}),
     "zero1": ("8gpu_zero1", TWO, "zero1", {}),
     "zero2": ("8gpu_zero2", TWO, "zero2", {"optim__implementation": "deepspeed"}),
-    "zero3": ("8gpu_zero3", TWO, "zero3", {}),
+    "zero3": ("8gpu_zero3", [*TWO, "--deepspeed_config_file", HERE / "shard_everything.json"], "zero3", {}),
     "zero2-offload": ("cpu_zero2", ["--offload_optimizer_device", "cpu"], "zero2", {}),
-    "zero3-offload": ("cpu_zero3", ["--offload_optimizer_device", "cpu"], "zero3", {}),
+    "zero3-offload": ("cpu_zero1", ["--deepspeed_config_file", HERE / "offload.json"], "zero3", {}),
     "fsdp": ("8gpu_fsdp", ["--num_processes", 3], "fsdp", {}),
     "pipeline": ("cpu_ddp", [], "pipeline", {"parallel__pipeline_stages": 2}),
     "pipeline-copies": (

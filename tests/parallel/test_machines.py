@@ -2,7 +2,7 @@ import socket
 import subprocess
 
 from samestep import train
-from tests.launching import launch_command, recipe_file
+from tests.launching import launch, launch_command, recipe_file
 from tests.tiny import assert_same_run, record_of, tiny_recipe
 
 
@@ -23,3 +23,13 @@ def test_two_launchers_on_loopback_take_the_step_of_one_process(tmp_path, text):
     assert (record_of(tmp_path / "two")["layout"], record_of(tmp_path / "two")["processes"]) == ("ddp", 2)
     train(recipe, {"run_dir": tmp_path / "one"})
     assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+def test_the_one_gpu_config_runs_with_its_device_overridden(tmp_path, text):
+    recipe = recipe_file(tiny_recipe(tmp_path / "run", text), tmp_path / "recipe.yaml")
+    done = launch("1gpu", "-m", "samestep", "train", recipe, "train.device=cpu")
+    assert done.returncode == 0, done.stderr
+    assert (record_of(tmp_path / "run")["layout"], record_of(tmp_path / "run")["precision"]) == (
+        "single",
+        "bf16",
+    )
