@@ -14,6 +14,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 UNMASKED = "samestep"
 
 _FLEX_LEAST_HEAD_WIDTH = 16
+# On a CPU, a call for each example costs less than the masked square, unless they are very short.
+_LEAST_MEAN_LENGTH = 16
 
 
 def takes_masks(model: PreTrainedModel) -> bool:
@@ -44,7 +46,12 @@ def packing_mask(model: PreTrainedModel, position_ids: Tensor) -> Tensor | Block
         return block_mask(position_ids)
 
     examples = (position_ids == 0).cumsum(1)
-    return (examples[:, None, :, None] == examples[:, None, None, :]).tril()  # [rows, 1, length, length]
+    mask = (examples[:, None, :, None] == examples[:, None, None, :]).tril()  # [rows, 1, length, length]
+    if position_ids.is_cpu and not position_ids[:, 0].any():
+        lengths = (position_ids.flatten() == 0).cumsum(0).unique_consecutive(return_counts=True)[1]
+        if len(lengths) * _LEAST_MEAN_LENGTH <= position_ids.numel():
+            mask.example_lengths = lengths.tolist()  # type: ignore[attr-defined]
+    return mask
 
 
 def block_mask(position_ids: Tensor) -> BlockMask:
@@ -70,6 +77,8 @@ def _suits_flex(model: PreTrainedModel) -> bool:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    if not torch.compiler.is_compiling() and (lengths := getattr(attention_mask, "example_lengths", None)):
+        return _attend_apart(module, (query, key, value), lengths, options), None
     if not isinstance(attention_mask, BlockMask):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
@@ -83,6 +92,20 @@ def _attend(
         enable_gqa=query.shape[1] != key.shape[1],
     )
     return output.transpose(1, 2).contiguous(), None
+
+
+def _attend_apart(
+    module: nn.Module, inputs: tuple[Tensor, ...], lengths: list[int], options: dict[str, Any]
+) -> Tensor:
+    """From queries, keys and values [rows, heads, length, width] to [rows, length, heads, width]."""
+    examples = zip(*(tensor.transpose(1, 2).flatten(0, 1).split(lengths) for tensor in inputs), strict=True)
+    outputs = [
+        sdpa_attention_forward(module, *(part.transpose(0, 1)[None] for part in example), None, **options)[0][
+            0
+        ]
+        for example in examples
+    ]
+    return torch.cat(outputs).unflatten(0, (len(inputs[0]), -1))
 
 
 @cache
