@@ -45,14 +45,15 @@ def _hellaswag(items: Path, repeats: int) -> list[Row]:
 
 def _parts(checkout: Path | None, repeats: int) -> dict[str, tuple[str | None, Callable[[Path], list[Row]]]]:
     """Each part's sample file, and what measures it."""
-    shakespeare, c4 = "tinyshakespeare.txt", "c4_sample.jsonl"
+    shakespeare, c4, tasks = "tinyshakespeare.txt", "c4_sample.jsonl", "self_instruct_seed_tasks.jsonl"
     return {
         "time-to-loss": (shakespeare, lambda file: time_to_loss.measure(file, checkout, repeats)),
         "losses": (shakespeare, lambda file: time_to_loss.measure_losses(file, checkout)),
         "web-text": (c4, time_to_loss.measure_web_text),
         "small-step": (None, lambda _: step.measure(step.SMALL, checkout, repeats)),
         "large-step": (None, lambda _: step.measure(step.LARGE, checkout, repeats)),
-        "instructions": ("self_instruct_seed_tasks.jsonl", lambda file: instructions.measure(file, repeats)),
+        "instructions": (tasks, lambda file: instructions.measure(file, repeats, instructions.VARIANTS)),
+        "stock-loss": (tasks, lambda file: instructions.measure(file, repeats, instructions.STOCK_LOSS)),
         "prepare": (c4, lambda file: _prepare(file, repeats)),
         "hellaswag": ("hellaswag_val_200.jsonl", lambda file: _hellaswag(file, repeats)),
         "scaling": (None, lambda _: scaling.measure(repeats)),

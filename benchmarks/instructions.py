@@ -18,7 +18,7 @@ LLAMA = {
     "num_attention_heads": 4,
     "tie_word_embeddings": True,
 }
-# TRL turns both of these on by default. Few CPUs multiply bf16 fast, and recomputing costs a third more.
+# TRL turns both of these on by default. Few CPUs multiply bf16 fast, and recomputing takes time.
 FAIR = {"bf16": False, "gradient_checkpointing": False}
 # Each takes about as many tokens a step as samestep does.
 VARIANTS = {
@@ -27,9 +27,10 @@ VARIANTS = {
     "packed, a row at a time": FAIR
     | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS, "packing": True},
 }
+STOCK_LOSS = {"packed, with the model's own loss": VARIANTS["packed, a row at a time"] | {"stock_loss": True}}
 
 
-def measure(tasks: Path, repeats: int) -> list[Row]:
+def measure(tasks: Path, repeats: int, variants: dict[str, Any]) -> list[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         data = _write_examples(tasks, folder / "examples.jsonl")
@@ -48,7 +49,7 @@ def measure(tasks: Path, repeats: int) -> list[Row]:
 
         contenders: dict[str, dict[str, Callable[[Path], Run]]] = {
             "samestep": {"eager": lambda out: samestep(recipe, out, {})},
-            "TRL": {name: partial(theirs, options) for name, options in VARIANTS.items()},
+            "TRL": {name: partial(theirs, options) for name, options in variants.items()},
         }
         results = alternate(contenders, repeats, lambda run: sum(run.step_seconds))
 

@@ -6,15 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks.peers.timing import QUIET_CPU, StepTimes
 
 
+class WithStockLoss(SFTTrainer):
+    """TRL's own loss is a Triton kernel. What stands in for it on a CPU is slower than the model's own."""
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return Trainer.compute_loss(self, model, inputs | {"use_cache": False}, *args, **kwargs)
+
+
 def main(model: str, data: str, out: str, options: dict[str, Any]) -> None:
+    kind = WithStockLoss if options.pop("stock_loss", False) else SFTTrainer
     records = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
-    trainer = SFTTrainer(
+    trainer = kind(
         AutoModelForCausalLM.from_pretrained(model),
         SFTConfig(out, num_train_epochs=1, max_length=512, completion_only_loss=True, **options, **QUIET_CPU),
         train_dataset=records,
