@@ -20,7 +20,7 @@ def check_tensorboard() -> None:
     except ImportError as error:
         raise InputError(
             f"tensorboard: the extra is not installed ({first_line(error)}). Run "
-            '`pip install ".[tensorboard]"` in a clone of samestep, or set tensorboard=false.'
+            "`pip install 'samestep[tensorboard]'`, or set tensorboard=false."
         ) from None
 
 
