@@ -12,7 +12,7 @@ from samestep.parallel.scoring import LayoutScorer
 from samestep.parallel.split import Split, split_step
 from samestep.parallel.team import Team
 from samestep.runs.folder import RunFolder
-from samestep.training.allocator import keep_freed_memory
+from samestep.training.allocator import tune_allocator
 from samestep.training.job import Job
 from samestep.training.memory import GIB, capacity_of, estimate, fitting_split
 from samestep.training.resuming import Start, load
@@ -48,7 +48,7 @@ def ready_layout(job: Job, team: Team, split: Split, start: Start) -> Layout:
     if start.checkpoint:
         load(start.checkpoint, layout, start.progress().updates)
     if team.device.type == "cpu":
-        keep_freed_memory()
+        tune_allocator(gathers_weights=job.launch.gathers_weights)
 
     scorer, fp32 = LayoutScorer(layout, job.context), job.launch.precision == "fp32"
     try:
