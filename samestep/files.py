@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old version or the new one, never half of either."""
 
+import errno
 import json
 import os
 import shutil
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from samestep.errors import InputError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def flush_to_disk(path: Path) -> None:

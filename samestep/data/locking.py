@@ -1,6 +1,5 @@
 """One process at a time makes a file or folder of data."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from filelock import FileLock, Timeout
 
 from samestep.console import say
 from samestep.errors import InputError
+from samestep.files import NO_ROOM
 
 _PATIENCE_SECONDS = 2
 
@@ -31,7 +31,7 @@ def locked(path: Path, lock_file: Path | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in NO_ROOM:
             raise
         raise InputError(f"{path}: {error.strerror}. Make room, and the same command continues.") from None
     finally:

@@ -14,13 +14,12 @@ from samestep.data.tokenizers import Tokenizer, load_tokenizer
 from samestep.errors import InputError, first_line
 from samestep.model.activations import fuse_gelu
 from samestep.model.local import LocalScorer
+from samestep.parallel.launch import DTYPES
 from samestep.runs.export import stock_model
 from samestep.runs.folder import RunFolder
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 ModelName = str | os.PathLike[str]
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -104,4 +103,4 @@ def _dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if precision == "auto":
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = "bf16" if native else "fp32"
-    return _DTYPES[precision]
+    return DTYPES[precision]

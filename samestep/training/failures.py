@@ -1,14 +1,12 @@
 """Failures that the user can do something about, as one message each."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from samestep.errors import TrainingError
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+from samestep.files import NO_ROOM
 
 
 @contextmanager
@@ -21,6 +19,6 @@ def explaining() -> Iterator[None]:
             "with ZeRO or FSDP; the step stays the same. `samestep plan` shows what takes the memory."
         ) from None
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in NO_ROOM:
             raise
         raise TrainingError(f"{error}. Make room, and the same command resumes the run.") from None
