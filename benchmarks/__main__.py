@@ -1,4 +1,4 @@
-"""Print the table of benchmarks on this machine's CPU, in an hour and a half. Run nothing else meanwhile.
+"""Print the table of benchmarks on this machine's CPU. Run nothing else meanwhile.
 
 A part whose sample file or checkout is absent is left out, with a note. docs/benchmarks.md names the files.
 """

@@ -1,4 +1,4 @@
-# Instruction-tune SmolLM2-135M, a pretrained Llama: minutes on a GPU.
+# Instruction-tune SmolLM2-135M, a pretrained Llama.
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M
 

@@ -1,4 +1,4 @@
-# nanoGPT's CPU model on Tiny Shakespeare's characters, trained with Muon: about three minutes on a laptop.
+# nanoGPT's CPU model on Tiny Shakespeare's characters, trained with Muon.
 # With train.steps=400 it reaches the loss that nanoGPT has after 2,000.
 tokenizer: chars
 model:

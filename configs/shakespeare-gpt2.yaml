@@ -1,4 +1,4 @@
-# A small GPT-2 on Tiny Shakespeare, with GPT-2's own tokenizer: about ten minutes on a laptop.
+# A small GPT-2 on Tiny Shakespeare, with GPT-2's own tokenizer.
 tokenizer: gpt2
 model:
   arch: gpt2
