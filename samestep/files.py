@@ -14,6 +14,11 @@ from samestep.errors import InputError
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With a leading ~ expanded. As in a shell, a ~name that is no user's stays as it is written."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises there)
+
+
 def flush_to_disk(path: Path) -> None:
     """Make a file's bytes, or a folder's entries, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -78,5 +83,5 @@ def require_vacant(folder: Path, key: str) -> None:
 def cache_folder() -> Path:
     """Where prepared data is kept between runs: $SAMESTEP_CACHE, else samestep/ in the user's cache."""
     if chosen := os.environ.get("SAMESTEP_CACHE"):
-        return Path(chosen).expanduser()
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep"

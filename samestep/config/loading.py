@@ -15,6 +15,7 @@ from samestep.config.section import Section
 from samestep.config.training import LENGTH_KEYS
 from samestep.config.yaml_values import parse_yaml
 from samestep.errors import InputError, suggestion
+from samestep.files import user_path
 
 RecipeLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Recipe | None
 Overrides: TypeAlias = Sequence[str] | Mapping[str, Any]
@@ -50,7 +51,7 @@ def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
 
 
 def _locate(name: str) -> Path:
-    if os.path.isfile(path := Path(name).expanduser()):  # noqa: PTH113 (Path's raises on a name too long)
+    if os.path.isfile(path := user_path(name)):  # noqa: PTH113 (Path's raises on a name too long)
         return path
     if found := [entry.path for entry in recipes() if entry.name == name]:
         return found[0]

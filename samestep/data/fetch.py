@@ -12,7 +12,7 @@ from samestep.data.locking import locked
 from samestep.data.prepare import prepare
 from samestep.data.shards.manifest import MANIFEST, PROGRESS
 from samestep.errors import InputError, first_line, suggestion
-from samestep.files import replacing, require_writable
+from samestep.files import replacing, require_writable, user_path
 
 FINEWEB_EDU = "hub:HuggingFaceFW/fineweb-edu"
 FINEWEB_EDU_SAMPLE = "sample-10BT"
@@ -34,7 +34,7 @@ def fetch_missing(source: Source) -> None:
     if source.path is None:
         raise InputError(f"data: `fetch: {source.fetch}` needs a `path` to write to, in place of `hub`.")
 
-    path = Path(source.path).expanduser()
+    path = user_path(source.path)
     if not _is_there(path):
         require_writable(path if path.is_dir() else path.parent, "data")
         CORPORA[source.fetch](path)

@@ -2,7 +2,6 @@
 
 import os
 from itertools import islice
-from pathlib import Path
 from typing import Literal, get_args
 
 from samestep.config.evaluation import Convention
@@ -11,6 +10,7 @@ from samestep.errors import InputError
 from samestep.evaluation.hellaswag import HellaSwag, HellaSwagScores, read_items
 from samestep.evaluation.loading import Loaded, ModelName, Precision, load
 from samestep.evaluation.text_loss import TextLoss, text_loss
+from samestep.files import user_path
 from samestep.runs.folder import RunFolder
 
 Task = Literal["hellaswag", "loss"]
@@ -70,7 +70,7 @@ def evaluate(
         loaded.scorer,
         loaded.tokenizer,
         islice((document for file in files for document in read_documents(file, field)), limit),
-        seq_len=_seq_len(seq_len, RunFolder(Path(model).expanduser()), loaded.scorer.context),
+        seq_len=_seq_len(seq_len, RunFolder(user_path(model)), loaded.scorer.context),
         batch_tokens=batch_tokens or default_batch_tokens(loaded),
     )
 

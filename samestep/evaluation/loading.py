@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from samestep.data.tokenizers import Tokenizer, load_tokenizer
 from samestep.errors import InputError, first_line
+from samestep.files import user_path
 from samestep.model.activations import fuse_gelu
 from samestep.model.local import LocalScorer
 from samestep.parallel.launch import DTYPES
@@ -48,7 +49,7 @@ def load(name: ModelName, *, tokenizer: str | None, device: str, precision: Prec
     model.to(place).eval()
 
     scorer = LocalScorer(model, dtype)
-    run = RunFolder(Path(name).expanduser())
+    run = RunFolder(user_path(name))
     if run.record_file.is_file() and not (recipe := run.recipe()).model.pretrained:
         scorer.context = recipe.data.seq_len  # as during the run: later positions were never trained
     return Loaded(model, found, scorer)

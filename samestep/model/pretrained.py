@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 from samestep.data.fingerprints import file_fact, fingerprint_of
 from samestep.data.reading import content_hash
 from samestep.errors import InputError, first_line
+from samestep.files import user_path
 from samestep.model.anatomy import stored_tensors
 
 Readers = dict[str, Callable[[], Tensor]]
@@ -28,7 +29,7 @@ class Pretrained:
 
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
-        local = Path(name).expanduser()
+        local = user_path(name)
         self.place = str(local.absolute()) if local.exists() else name
         self._revision = revision
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from samestep.errors import InputError
-from samestep.files import replacing, require_writable
+from samestep.files import replacing, require_writable, user_path
 from samestep.runs.folder import RunFolder, open_run
 
 PathLike = str | os.PathLike[str]
@@ -36,7 +36,7 @@ def plot(
     if x not in X_KEYS:
         raise InputError(f"x: should be step, tokens or time, not {x!r}.")
     folders = _open(runs)
-    path = Path(out).expanduser() if out else folders[0].plot if len(folders) == 1 else Path("runs.png")
+    path = user_path(out) if out else folders[0].plot if len(folders) == 1 else Path("runs.png")
     kind = _format(path)
 
     series = [Series(name, run.metrics()) for name, run in zip(_names(folders), folders, strict=True)]

@@ -6,7 +6,7 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
-from samestep.files import cache_folder
+from samestep.files import cache_folder, user_path
 from samestep.runs.folder import RunFolder
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -45,7 +45,7 @@ def without_folders(text: str, paths: list[str]) -> str:
 
     Relative paths, and those with spaces, cannot be told from prose unless they begin as one of `paths` does.
     """
-    known = [Path(path).expanduser() for path in paths] + [cache_folder(), Path.cwd() / "_"]
+    known = [user_path(path) for path in paths] + [cache_folder(), Path.cwd() / "_"]
     spellings = {form for path in known for form in (path, path.absolute(), path.resolve())}
     folders = {str(folder) for path in spellings for folder in [path, *path.parents] if folder.name}
     starts = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))

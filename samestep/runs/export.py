@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from samestep.config import load_recipe
 from samestep.console import warn
 from samestep.errors import InputError
-from samestep.files import replacing, require_vacant
+from samestep.files import replacing, require_vacant, user_path
 from samestep.model.blueprint import Blueprint
 from samestep.model.pretrained import Pretrained
 from samestep.runs.checkpoint import INDEX, STOCK, Checkpoint, Damaged, checkpoint_folders
@@ -32,7 +32,7 @@ def export(
     `run` is a run's folder or one checkpoint's. `step` chooses among a run's checkpoints; by default the
     newest whole one is taken. After bias or LoRA tuning, `base` names a base model that has moved.
     """
-    place, folder = Path(run).expanduser(), Path(out).expanduser()
+    place, folder = user_path(run), user_path(out)
     require_vacant(folder, "--out")
     checkpoint = _whole(place) if (place / INDEX).is_file() else newest_checkpoint(open_run(place), step)
     export_checkpoint(checkpoint, folder.resolve(), base=None if base is None else os.fspath(base))
@@ -72,7 +72,7 @@ def export_checkpoint(folder: Path, out: Path, *, base: str | None = None) -> No
 @contextmanager
 def stock_model(name: str | os.PathLike[str]) -> Iterator[str]:
     """What `from_pretrained` takes, for a Hub id or the folder of a model, a run or a checkpoint."""
-    place = Path(name).expanduser()
+    place = user_path(name)
     run = RunFolder(place)
     if not run.record_file.is_file() and not (place / INDEX).is_file():
         yield str(place) if place.exists() else os.fspath(name)

@@ -9,6 +9,7 @@ from typing import Any
 
 from samestep.config import Recipe, load_recipe
 from samestep.errors import InputError
+from samestep.files import user_path
 from samestep.runs.journal import read_lines
 
 FORMAT_VERSION = 1
@@ -69,7 +70,7 @@ class RunFolder:
 
 
 def open_run(path: str | os.PathLike[str]) -> RunFolder:
-    run = RunFolder(Path(path).expanduser())
+    run = RunFolder(user_path(path))
     if not run.record_file.is_file():
         found = "holds no run.json" if run.path.is_dir() else "is no folder"
         raise InputError(f"{run.path} {found}. Name a run's folder, its `run_dir`.")

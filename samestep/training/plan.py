@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from samestep.config import Overrides, RecipeLike, load_recipe
-from samestep.files import require_writable
+from samestep.files import require_writable, user_path
 from samestep.model.anatomy import count_parameters
 from samestep.optim.groups import parameter_groups
 from samestep.parallel.imagined import imagined_launch
@@ -65,7 +64,7 @@ def plan(
     """
     chosen = load_recipe(recipe, overrides)
     launch = imagined_launch(chosen, layout, gpus)
-    require_writable(Path(chosen.run_dir).expanduser(), "run_dir")
+    require_writable(user_path(chosen.run_dir), "run_dir")
     check_trackers(chosen)
     check_access(chosen.hub, dry_run=True)
     job = open_job(chosen, launch)

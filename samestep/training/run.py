@@ -9,7 +9,7 @@ from typing import Any, Literal
 from samestep.config import Overrides, RecipeLike, load_recipe
 from samestep.console import is_main_process, say
 from samestep.errors import InputError
-from samestep.files import require_writable
+from samestep.files import require_writable, user_path
 from samestep.parallel.launch import read_launch
 from samestep.parallel.team import Team, joined
 from samestep.publishing.hub import check_access
@@ -41,7 +41,7 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> TrainResult:
     Raises `InputError`, before the first step, for what cannot be used, and `TrainingError` if the run fails.
     """
     began, chosen = time.monotonic(), load_recipe(recipe, overrides)
-    launch, run = read_launch(chosen), RunFolder(Path(chosen.run_dir).expanduser())
+    launch, run = read_launch(chosen), RunFolder(user_path(chosen.run_dir))
     require_writable(run.path, "run_dir")
     if is_main_process():
         check_trackers(chosen)

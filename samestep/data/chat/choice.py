@@ -8,6 +8,7 @@ from samestep.data.chat.day import fix_day
 from samestep.data.chat.template import Refused, Template
 from samestep.data.tokenizers import Tokenizer, from_transformers, load_tokenizer
 from samestep.errors import InputError, suggestion
+from samestep.files import user_path
 
 _KEY = "data.chat.template"
 _BUNDLED = {path.stem: path for path in sorted((Path(__file__).parent / "templates").glob("*.jinja"))}
@@ -60,7 +61,7 @@ def _text_of(spec: str) -> str | dict[str, str]:
     if "{{" in spec or "{%" in spec:
         return spec
 
-    path = _BUNDLED.get(spec) or Path(spec).expanduser()
+    path = _BUNDLED.get(spec) or user_path(spec)
     if path.is_file():
         try:
             return path.read_text(encoding="utf-8-sig")

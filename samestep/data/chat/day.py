@@ -8,8 +8,9 @@ import json
 import re
 from contextlib import suppress
 from datetime import date
-from pathlib import Path
 from typing import TYPE_CHECKING
+
+from samestep.files import user_path
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -48,7 +49,7 @@ def fix_day(stock: "PreTrainedTokenizerBase", day: date) -> list[str]:
 def day_of_run(run_dir: str) -> date:
     """The day that the run in this folder began with, or today for a new run."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        for note in json.loads(Path(run_dir, "run.json").expanduser().read_bytes())["data_notes"]:
+        for note in json.loads((user_path(run_dir) / "run.json").read_bytes())["data_notes"]:
             if found := _NOTE.match(note):
                 return date.fromisoformat(found[1])
     return date.today()

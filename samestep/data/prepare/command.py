@@ -16,7 +16,7 @@ from samestep.data.shards.manifest import MANIFEST, PROGRESS, SHARD_TOKENS, Job
 from samestep.data.tokenizers import chars_tokenizer, load_tokenizer
 from samestep.data.workers import usable_cores
 from samestep.errors import InputError
-from samestep.files import require_writable
+from samestep.files import require_writable, user_path
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def prepare(
 
     sources = named_sources(inputs, field, name=name, split=split, revision=revision)
 
-    folder = Path(out).expanduser()
+    folder = user_path(out)
     require_writable(folder, "out")
     found: list[Input] = []
     for source in sources:
@@ -86,7 +86,7 @@ def prepare(
 
 def _local_inputs(source: Source, out: Path) -> list[Input]:
     assert source.path is not None
-    if source.path and Path(source.path).expanduser().resolve().is_relative_to(out := out.resolve()):
+    if source.path and user_path(source.path).resolve().is_relative_to(out := out.resolve()):
         raise InputError(f"out: {out} holds the input {source.path}. Choose a new folder.")
 
     files = [path for path in find_files(source.path) if not path.resolve().is_relative_to(out)]

@@ -11,6 +11,7 @@ import xxhash
 
 from samestep.data.reading.formats import holds_records
 from samestep.errors import InputError, suggestion
+from samestep.files import user_path
 
 # What operating systems and editors leave behind.
 _LITTER = re.compile(r"\..*|~\$.*|.*~|__macosx|__pycache__|thumbs\.db|desktop\.ini|icon\r", re.IGNORECASE)
@@ -22,7 +23,7 @@ def find_files(path: str | os.PathLike[str]) -> list[Path]:
     """A file itself, a folder's files at any depth, or a glob's matches. Never empty."""
     if not os.fspath(path):
         raise InputError("a data path is empty. Name a file, folder or glob.")
-    named = Path(path).expanduser()
+    named = user_path(path)
     try:
         if named.is_file():
             return [named]

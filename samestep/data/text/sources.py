@@ -18,6 +18,7 @@ from samestep.data.sources import source_names
 from samestep.data.splits import named_splits
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
+from samestep.files import user_path
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def _find(key: str, source: Source, name: str) -> TextSource:
         notes.append(f"{name}: using its token shards, and not its other files, such as {others[0].name}")
 
     shards = open_shards(files)
-    if Path(source.path).expanduser().is_dir() and (gap := _gap([shard.path for shard in shards.shards])):
+    if user_path(source.path).is_dir() and (gap := _gap([shard.path for shard in shards.shards])):
         notes.append(f"{name}: a shard may be missing, since none is numbered {gap}")
     return TextSource(name, source.path, shards=shards, notes=notes)
 

@@ -11,6 +11,7 @@ from samestep.data.stream import RowStream
 from samestep.data.text.sources import Splits, TextSource
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
+from samestep.files import user_path
 
 # Smaller files, such as an empty __init__.py, are alike by chance.
 _TELLING_BYTES = 256
@@ -59,7 +60,7 @@ def open_text(
 
 def _training_tokens(splits: Splits) -> Tokens:
     """A validation or test shard is trained on only when the recipe names that very file."""
-    if not splits.train and not Path(splits.source.origin).expanduser().is_file():
+    if not splits.train and not user_path(splits.source.origin).is_file():
         raise InputError(
             f"data.train: {splits.source.origin} holds only validation or test shards. Add its training "
             "shards, or prepare it again in an empty folder."

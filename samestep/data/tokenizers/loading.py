@@ -10,6 +10,7 @@ from samestep.data.tokenizers.stock import KINDS, stock_tokenizer
 from samestep.data.tokenizers.tiktokens import gpt2_tokenizer, tiktoken_tokenizer
 from samestep.data.tokenizers.tokenizer import Tokenizer
 from samestep.errors import InputError, suggestion
+from samestep.files import user_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model")
@@ -30,7 +31,7 @@ def load_tokenizer(spec: str | os.PathLike[str], *, revision: str | None = None)
     if name.startswith("tiktoken:"):
         return tiktoken_tokenizer(name.removeprefix("tiktoken:"))
 
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name and path.is_dir():
         return _from_folder(path, name)
     if path.is_file():

@@ -16,7 +16,7 @@ from samestep.data.progress import progress
 from samestep.data.reading import find_files, hub_documents, read_documents
 from samestep.data.tokenizers.sentencepieces import MODEL_FILE, sentencepiece_tokenizer
 from samestep.errors import InputError, first_line
-from samestep.files import replacing, require_vacant
+from samestep.files import replacing, require_vacant, user_path
 
 Algorithm = Literal["bpe", "unigram"]
 
@@ -71,7 +71,7 @@ def train_tokenizer(
     if documents is not None and documents < 1:
         raise InputError(f"documents: {documents} is too few. Give at least 1, or leave it out to read all.")
 
-    folder = Path(out).expanduser()
+    folder = user_path(out)
     if folder.is_file():
         raise InputError(f"out: {folder} is a file. Name a new folder.")
     require_vacant(folder, "out")

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from samestep.console import say
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
-from samestep.files import replacing, require_vacant
+from samestep.files import replacing, require_vacant, user_path
 from samestep.publishing.importing.configured import as_configured
 from samestep.publishing.importing.matching import empty_model
 from samestep.publishing.importing.nanogpt import Gelu, as_gpt2
@@ -35,12 +35,12 @@ def import_checkpoint(
     `config`: its `config.json`, a folder with one, or a Hub id. `tokenizer` is as the recipe key, or a
     character model's `meta.pkl`. No code in any of these files is run.
     """
-    folder = Path(out).expanduser()
+    folder = user_path(out)
     require_vacant(folder, "--out")
     if config is not None and (heads is not None or gelu is not None):
         raise InputError("--config already gives the heads and the activation. Leave out --heads and --gelu.")
 
-    saved = read_saved(Path(checkpoint).expanduser())
+    saved = read_saved(user_path(checkpoint))
     home = None if config is None else os.path.expanduser(config)  # noqa: PTH111 (a Hub id is no path)
     settings, tensors = as_gpt2(saved, heads, gelu) if home is None else as_configured(saved, home)
     rows = settings.get_text_config().vocab_size

@@ -6,6 +6,7 @@ from samestep.console import say, warn
 from samestep.data.shards.nanogpt import META, read_alphabet
 from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
 from samestep.errors import InputError
+from samestep.files import user_path
 from samestep.publishing.importing.saved import Saved
 
 GPT2_TOKENS = 50_257
@@ -37,7 +38,7 @@ def find_tokenizer(saved: Saved, rows: int, given: str | None, config: str | Non
 def _given(name: str) -> Tokenizer:
     if name == "chars":
         raise InputError(f"--tokenizer: chars does not say which characters. Name the corpus's {META}.")
-    path = Path(name).expanduser()
+    path = user_path(name)
     if (path / META).is_file():
         path /= META
     if path.suffix != ".pkl":
