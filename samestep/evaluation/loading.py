@@ -8,14 +8,15 @@ from typing import Literal, get_args
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from samestep.data.tokenizers import Tokenizer, load_tokenizer
 from samestep.errors import InputError, first_line
 from samestep.files import user_path
 from samestep.model.activations import fuse_gelu
 from samestep.model.local import LocalScorer
-from samestep.parallel.launch import DTYPES
+from samestep.model.pretrained import whole_model
+from samestep.parallel.launch import DTYPES, has_native_bf16
 from samestep.runs.export import stock_model
 from samestep.runs.folder import RunFolder
 
@@ -61,26 +62,14 @@ def _weights(name: str, stock: str, dtype: torch.dtype) -> PreTrainedModel:
             f"{name}: is a file. Name a model's or a run's folder. `samestep import` converts a checkpoint."
         )
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            stock,
-            dtype=dtype,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-    except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
+        return whole_model(stock, name, dtype=dtype)
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
         fault = "cannot be loaded as a causal language model"
         if not Path(stock).exists():
             fault = "is no folder, and no causal language model of that name could be had from the Hub"
         raise InputError(f"{name}: {fault}: {first_line(error)}") from None
-
-    # Transformers fills in whatever is absent at random, and carries on.
-    if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
-        raise InputError(
-            f"{name}: {len(absent)} of the model's tensors are missing or of another shape, such as "
-            f"{absent[0]}. `samestep import` converts weights saved under other names."
-        )
-    return model
 
 
 def _device(name: str) -> torch.device:
@@ -102,6 +91,5 @@ def _dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if precision not in get_args(Precision):
         raise InputError(f"precision: {precision!r} is none of {', '.join(get_args(Precision))}.")
     if precision == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16" if native else "fp32"
+        precision = "bf16" if has_native_bf16(device.type) else "fp32"
     return DTYPES[precision]

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from samestep.config import Recipe
 from samestep.errors import InputError, first_line
+from samestep.model.anatomy import blocks_of, stored_tensors
 from samestep.model.pretrained import Pretrained
 from samestep.model.scratch import Scratch
 from samestep.model.tuning import apply_tuning, initial_adapter, is_adapter, stock_name
@@ -27,14 +28,7 @@ class Blueprint:
 
     def stock_skeleton(self) -> PreTrainedModel:
         """A new stock model with real buffers, whose parameters have a shape but no memory."""
-        try:
-            with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-                model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=torch.float32)
-        except (ValueError, TypeError, KeyError, AssertionError, ArithmeticError, RuntimeError) as error:
-            kind = self.config.model_type
-            raise InputError(f"model.config: no {kind} can be built from it: {first_line(error)}") from None
-        model.tie_weights()
-        return model
+        return _stock_skeleton(self.config)
 
     def skeleton(self) -> PreTrainedModel:
         """A new skeleton with any adapters, in which only what trains requires a gradient."""
@@ -46,6 +40,24 @@ class Blueprint:
     @cached_property
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(p.shape) for name, p in self.outline.named_parameters() if p.requires_grad}
+
+    def dropped(self) -> list[str]:
+        """What `model.config` takes out of a pretrained model: a range of blocks, and other tensors."""
+        if not (self.pretrained and self.recipe.model.config):
+            return []
+        published, kept = _stock_skeleton(self.pretrained.config()), self.stock_skeleton()
+        place, blocks = blocks_of(published)
+        gone = (
+            [f"{place}.{index}" for index in range(len(kept.get_submodule(place)), len(blocks))]
+            if blocks
+            else []
+        )
+
+        held, in_gone = stored_tensors(kept), tuple(f"{block}." for block in gone)
+        tensors = [
+            name for name in stored_tensors(published) if name not in held and not name.startswith(in_gone)
+        ]
+        return [f"{gone[0]} to {gone[-1]}", *tensors] if len(gone) > 1 else gone + tensors
 
     def open_weights(self) -> None:
         """Download and check a pretrained model's weights now, rather than at their first use."""
@@ -69,6 +81,17 @@ class Blueprint:
             return Scratch(self.stock_skeleton(), self.recipe.model.init, self.recipe.seed).read
         readers = self.pretrained.readers(self.stock_skeleton())
         return lambda name: readers[name]()
+
+
+def _stock_skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    try:
+        with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    except (ValueError, TypeError, KeyError, AssertionError, ArithmeticError, RuntimeError) as error:
+        kind = config.model_type
+        raise InputError(f"model.config: no {kind} can be built from it: {first_line(error)}") from None
+    model.tie_weights()
+    return model
 
 
 def fill(parameter: nn.Parameter, value: Tensor) -> None:

@@ -35,7 +35,8 @@ def model_config(recipe: Recipe, tokenizer: Tokenizer, pretrained: Pretrained | 
     base = _base_config(recipe, pretrained)
     defaults = base.to_dict() if pretrained else _scratch_defaults(base, tokenizer, recipe.data.seq_len)
 
-    keys = defaults | _checked_keys(recipe.model.config, base)
+    given = _checked_keys(recipe.model.config, base)
+    keys = defaults | _for_fewer_layers(defaults, given, base) | given
     try:
         config = type(base).from_dict(keys)
     except Exception as error:  # a config's validation raises kinds of its own
@@ -103,6 +104,17 @@ def _checked_keys(given: dict[str, Any], base: PreTrainedConfig) -> dict[str, An
             hint = suggestion(key, [*fields, *base.attribute_map])
             raise InputError(f"model.config.{key}: {base.model_type} has no such key.{hint}")
     return keys
+
+
+def _for_fewer_layers(
+    defaults: dict[str, Any], given: dict[str, Any], base: PreTrainedConfig
+) -> dict[str, Any]:
+    """A saved config may list each layer's type, and Transformers refuses a list of another length."""
+    layers = given.get(base.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
+    if not isinstance(layers, int):
+        return {}
+    lists = {key: value for key, value in defaults.items() if key.endswith("layer_types") and value}
+    return {key: types[:layers] for key, types in lists.items()}
 
 
 def _require_fit(config: PreTrainedConfig, tokenizer: Tokenizer, seq_len: int) -> None:

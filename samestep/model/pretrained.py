@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,11 +18,11 @@ from samestep.data.reading import content_hash
 from samestep.errors import InputError, first_line
 from samestep.files import user_path
 from samestep.model.anatomy import stored_tensors
+from samestep.model.conversion import Stored, converted
 
 Readers = dict[str, Callable[[], Tensor]]
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_OLDER_NAMES = {"lm_head.weight": "embed_out.weight"}
 
 
 class Pretrained:
@@ -61,21 +62,18 @@ class Pretrained:
 
     def readers(self, skeleton: PreTrainedModel) -> Readers:
         """For each tensor that the model stores, a function that reads it."""
-        stored = self._stored()
-        tensors = stored_tensors(skeleton)
-        prefix = f"{skeleton.base_model_prefix}."
+        in_files = self._stored()
+        stored = converted(in_files, skeleton) or in_files
 
-        aliases: dict[int, list[str]] = {}
+        aliases: dict[int, list[str]] = {}  # a tied tensor may be stored under any of its names
         for name, tensor in skeleton.state_dict(keep_vars=True).items():
-            aliases.setdefault(id(tensor), []).extend(
-                [name, name.removeprefix(prefix), _OLDER_NAMES.get(name, "")]
-            )
+            aliases.setdefault(id(tensor), []).append(name)
 
         readers = {}
-        for name, tensor in tensors.items():
+        for name, tensor in stored_tensors(skeleton).items():
             key = next((key for key in aliases[id(tensor)] if key in stored), None)
             if key is None:
-                return self._converted(skeleton)
+                return self._read_whole(skeleton)
             shape, readers[name] = stored[key]
             if shape != tuple(tensor.shape):
                 raise self._refused(
@@ -84,8 +82,8 @@ class Pretrained:
                 )
         return readers
 
-    def _stored(self) -> dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]]:
-        stored: dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]] = {}
+    def _stored(self) -> dict[str, Stored]:
+        stored: dict[str, Stored] = {}
         for path in self._weight_files:
             try:
                 if path.suffix == ".safetensors":
@@ -95,25 +93,18 @@ class Pretrained:
                     shapes = {key: tuple(tensor.shape) for key, tensor in _unpickled(path).items()}
             except (SafetensorError, RuntimeError, OSError, pickle.UnpicklingError) as error:
                 raise self._refused(f"has weights that cannot be read: {path}: {first_line(error)}") from None
-            stored |= {key: (shape, partial(_read, path, key)) for key, shape in shapes.items()}
+            stored |= {key: Stored(shape, partial(_read, path, key)) for key, shape in shapes.items()}
         return stored
 
-    def _converted(self, skeleton: PreTrainedModel) -> Readers:
-        """Some architectures store other tensors than they hold. Transformers converts them, all at once."""
-        model, report = AutoModelForCausalLM.from_pretrained(
-            self.place,
-            revision=self._revision,
-            config=skeleton.config,
-            dtype="auto",
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-        # Transformers fills in whatever is absent at random, and carries on.
-        if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
-            raise self._refused(
-                f"lacks {len(absent)} of the model's tensors, such as {absent[0]}. Check model.config; "
-                "`samestep import` converts weights saved under other names."
+    def _read_whole(self, skeleton: PreTrainedModel) -> Readers:
+        """Transformers has the last word on files in which a tensor was not found."""
+        subject = f"model.pretrained: {self.name}"
+        try:
+            model = whole_model(
+                self.place, subject, revision=self._revision, config=skeleton.config, dtype="auto"
             )
+        except RuntimeError as error:
+            raise self._refused(f"has weights that do not make up its model: {first_line(error)}") from None
         return {name: tensor.detach for name, tensor in model.state_dict().items()}
 
     @cached_property
@@ -122,13 +113,21 @@ class Pretrained:
             if whole := self._file(name):
                 return [whole]
             if index := self._file(f"{name}.index.json"):
-                parts = {
-                    part: self._file(part) for part in json.loads(index.read_bytes())["weight_map"].values()
-                }
-                if absent := [part for part, path in parts.items() if path is None]:
-                    raise self._refused(f"lacks {absent[0]}, which its index lists.")
-                return [path for _, path in sorted(parts.items()) if path]
+                return self._files_listed_in(index)
         raise self._refused(f"has no {' or '.join(_WEIGHT_FILES)}, or it could not be downloaded.")
+
+    def _files_listed_in(self, index: Path) -> list[Path]:
+        try:
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise self._refused(f"has a damaged {index.name}. Copy or download the model again.") from None
+
+        paths = []
+        for name in names:
+            if not (path := self._file(name)):
+                raise self._refused(f"lacks {name}, which its index lists.")
+            paths.append(path)
+        return paths
 
     def _file(self, name: str) -> Path | None:
         try:
@@ -139,6 +138,20 @@ class Pretrained:
 
     def _refused(self, reason: str) -> InputError:
         return InputError(f"model.pretrained: {self.name} {reason}")
+
+
+def whole_model(place: str, subject: str, **options: Any) -> PreTrainedModel:
+    """`from_pretrained`, which by itself fills in whatever is absent at random. `subject` opens a refusal."""
+    model, report = AutoModelForCausalLM.from_pretrained(
+        place, trust_remote_code=False, ignore_mismatched_sizes=True, output_loading_info=True, **options
+    )
+    if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise InputError(
+            f"{subject}: {len(absent)} of the model's tensors are missing or of another shape, such as "
+            f"{absent[0]}. Check that the config is these weights' own; `samestep import` converts weights "
+            "saved under other names."
+        )
+    return model
 
 
 def _read(path: Path, key: str) -> Tensor:

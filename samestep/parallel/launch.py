@@ -1,7 +1,7 @@
 """The layout, device and precision that were asked for, checked before any process group exists."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -96,9 +96,7 @@ def checked(recipe: Recipe, launch: Launch) -> Launch:
             f"{'is 1' if launch.processes == 1 else f'are {launch.processes}'}. Start them with `accelerate "
             "launch`, or set parallel.pipeline_stages=1."
         )
-    return Launch(
-        "pipeline", launch.processes, launch.device_type, launch.precision, stages, {}, launch.launcher
-    )
+    return replace(launch, name="pipeline", stages=stages)
 
 
 def _require_all_started(config: dict[str, Any], processes: int) -> None:
@@ -150,8 +148,12 @@ def _device_type(recipe: Recipe, config: dict[str, Any], name: str) -> str:
     return device
 
 
+def has_native_bf16(device_type: str) -> bool:
+    return device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def _precision(recipe: Recipe, asked: str | None, device_type: str) -> str:
-    native_bf16 = device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    native_bf16 = has_native_bf16(device_type)
     precision: str = recipe.train.precision
     if precision == "auto":
         fitting = "fp32" if device_type != "cuda" else "bf16" if native_bf16 else "fp16"

@@ -7,6 +7,7 @@ import torch
 
 from samestep.config import Recipe
 from samestep.config.training import Init
+from samestep.console import warn
 from samestep.data.corpus import Corpus, open_corpus
 from samestep.data.tokenizers import warn_if_overruled
 from samestep.errors import InputError
@@ -83,6 +84,7 @@ def open_job(recipe: Recipe, launch: Launch) -> Job:
     blueprint = Blueprint(recipe, model_config(recipe, corpus.tokenizer, pretrained), pretrained)
     parameter_groups(blueprint.outline, recipe.optim)
     warn_if_overruled(corpus.tokenizer, blueprint.config)
+    _warn_of_dropped(blueprint)
     return Job(recipe, launch, corpus, blueprint, Evaluator(recipe, corpus), _steps(recipe, corpus))
 
 
@@ -90,6 +92,16 @@ def require_compiler(job: Job) -> None:
     if job.compiled and not _has_compiler(job.launch.device_type):
         needs = "Triton and a GPU that it supports" if job.launch.device_type == "cuda" else "a C++ compiler"
         raise InputError(f"train.compile: needs {needs}. Set train.compile=false.")
+
+
+def _warn_of_dropped(blueprint: Blueprint) -> None:
+    """No refusal, since a model that is cut short is a fair way to try a layout."""
+    if dropped := blueprint.dropped():
+        more = f" and {len(dropped) - 3} more tensors" if len(dropped) > 3 else ""
+        warn(
+            f"model.config drops {', '.join(dropped[:3])}{more} from {blueprint.recipe.model.pretrained}, so "
+            "the run does not start from that model as it was trained."
+        )
 
 
 def _steps(recipe: Recipe, corpus: Corpus) -> int:

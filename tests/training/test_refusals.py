@@ -65,7 +65,7 @@ def test_weights_under_other_names_are_not_taken_for_a_random_model(tmp_path, te
     train(tiny_recipe(tmp_path / "base", text))
     file = tmp_path / "base/model/model.safetensors"
     save_file({f"_orig_mod.{name}": tensor for name, tensor in load_file(file).items()}, file)
-    with pytest.raises(InputError, match="lacks"):
+    with pytest.raises(InputError, match="tensors are missing or of another shape"):
         train(tiny_recipe(tmp_path / "run", text, model__pretrained=file.parent))
 
 

@@ -1,0 +1,83 @@
+"""From the tensors in a model's files to those that it holds, by Transformers' own rules, one at a time.
+
+Most mixtures of experts, for one, store each expert apart and hold a layer's experts as one tensor.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+def converted(stored: dict[str, Stored], skeleton: PreTrainedModel) -> dict[str, Stored] | None:
+    """`stored`, under the model's names and in its shapes. Nothing is read yet.
+
+    None where only `from_pretrained` can do it: the rules are no public interface, and may move.
+    """
+    try:
+        found, conversions = _sorted_out(stored, skeleton)
+        for conversion in conversions:
+            blanks = conversion.apply(lambda source: torch.empty(source.shape, device="meta"))
+            found |= {
+                name: Stored(tuple(t.shape), partial(conversion.read, name)) for name, t in blanks.items()
+            }
+    except (ImportError, AttributeError, TypeError, ValueError, RuntimeError):
+        return None
+    return found
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    """One use of a converter: the stored tensors that together make one or more of the model's."""
+
+    converter: Any
+    skeleton: PreTrainedModel
+    first_name: str  # of the tensors that it makes
+    sources: list[tuple[str, str, Stored]]  # each with its key, and the converter's pattern that this matches
+
+    def read(self, name: str) -> Tensor:
+        return self.apply(lambda source: source.read())[name].contiguous()
+
+    def apply(self, value_of: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)  # it keeps what it is given
+        for key, pattern, source in self.sources:
+            converter.add_tensor(self.first_name, key, pattern, value_of(source))
+        made = converter.convert(self.first_name, model=self.skeleton, config=self.skeleton.config)
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+
+def _sorted_out(
+    stored: dict[str, Stored], skeleton: PreTrainedModel
+) -> tuple[dict[str, Stored], list[_Conversion]]:
+    """The tensors that need at most a new name, and the conversions of the rest."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+    rules = get_model_conversion_mapping(skeleton)
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    prefix, held = skeleton.base_model_prefix, skeleton.state_dict()
+
+    renamed: dict[str, Stored] = {}
+    conversions: dict[str, _Conversion] = {}
+    for key in sorted(stored, key=dot_natural_key):  # expert 2 before expert 10
+        name, pattern = rename_source_key(key, renamings, converters, prefix, held)
+        if name not in held:
+            renamed.setdefault(key, stored[key])
+        elif pattern is None:
+            renamed.setdefault(name, stored[key])
+        else:
+            conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], skeleton, name, []))
+            conversion.sources.append((key, pattern, stored[key]))
+    return renamed, list(conversions.values())
