@@ -13,6 +13,7 @@ from samestep.config import load_recipe
 from samestep.console import warn
 from samestep.errors import InputError
 from samestep.files import replacing, require_vacant, user_path
+from samestep.model.anatomy import stored_tensors
 from samestep.model.blueprint import Blueprint
 from samestep.model.pretrained import Pretrained
 from samestep.runs.checkpoint import INDEX, STOCK, Checkpoint, Damaged, checkpoint_folders
@@ -30,11 +31,16 @@ def export(
     """Write a checkpoint as a stock Transformers model in the new folder `out`, and return that.
 
     `run` is a run's folder or one checkpoint's. `step` chooses among a run's checkpoints; by default the
-    newest whole one is taken. After bias or LoRA tuning, `base` names a base model that has moved.
+    newest whole one is taken. What did not train is read from the base model, and `base` names one that
+    has moved.
     """
     place, folder = user_path(run), user_path(out)
     require_vacant(folder, "--out")
     checkpoint = _whole(place) if (place / INDEX).is_file() else newest_checkpoint(open_run(place), step)
+    if step not in (None, own := Checkpoint.open(checkpoint).state["progress"]["step"]):
+        raise InputError(
+            f"--step: {place} is the checkpoint of step {own}. Name its run to choose step {step}."
+        )
     export_checkpoint(checkpoint, folder.resolve(), base=None if base is None else os.fspath(base))
     return folder
 
@@ -94,21 +100,28 @@ def _whole(folder: Path) -> Path:
 
 
 def _blueprint(checkpoint: Checkpoint, base: str | None) -> Blueprint:
-    recipe = load_recipe(checkpoint.state["recipe"])
-    pretrained = None
-    if recipe.model.pretrained and recipe.tuning.method != "full":  # the checkpoint holds only what trained
-        known = checkpoint.state["identity"]["base_model"]
-        name, revision = (base, None) if base else (known["name"], known["revision"])
-        try:
-            pretrained = Pretrained(name, revision)
-            found = pretrained.fingerprint
-        except InputError as error:
-            raise InputError(
-                f"{error} Say where the base model is now, with `samestep export --base`."
-            ) from None
-        if found != known["fingerprint"]:
-            raise InputError(
-                f"{name} holds other weights than those that {checkpoint.path} was tuned from. Name the "
-                "original base model, with `samestep export --base`."
-            )
-    return Blueprint(recipe, AutoConfig.from_pretrained(checkpoint.path / STOCK), pretrained)
+    """With the base model if there is need: a checkpoint holds no frozen weight, and no buffer."""
+    recipe, config = (
+        load_recipe(checkpoint.state["recipe"]),
+        AutoConfig.from_pretrained(checkpoint.path / STOCK),
+    )
+    alone = Blueprint(recipe, config, None)
+    all_trained = all(checkpoint.shape(name) is not None for name in stored_tensors(alone.outline))
+    if all_trained or not recipe.model.pretrained:
+        return alone
+    return Blueprint(recipe, config, _base_model(checkpoint, base))
+
+
+def _base_model(checkpoint: Checkpoint, moved_to: str | None) -> Pretrained:
+    known = checkpoint.state["identity"]["base_model"]
+    pretrained = Pretrained(moved_to, None) if moved_to else Pretrained(known["name"], known["revision"])
+    try:
+        found = pretrained.fingerprint
+    except InputError as error:
+        raise InputError(f"{error} Say where the base model is now, with `samestep export --base`.") from None
+    if found != known["fingerprint"]:
+        raise InputError(
+            f"{pretrained.name} holds other weights than those that {checkpoint.path} was tuned from. Name "
+            "the original base model, with `samestep export --base`."
+        )
+    return pretrained

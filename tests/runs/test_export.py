@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from samestep import InputError, export, train
 from samestep.runs import merging
+from tests.model.stock import saved_model
 from tests.tiny import curve, tiny_recipe, weights_of, write_text
 
 
@@ -48,6 +49,8 @@ def test_any_checkpoint_exports_without_deepspeed_or_the_data(tmp_path, text):
 
     with pytest.raises(InputError, match=r"no checkpoint at step 3\. It has: 2, 4"):
         export(tmp_path / "long", tmp_path / "other", step=3)
+    with pytest.raises(InputError, match="is the checkpoint of step 4"):
+        export(tmp_path / "long/checkpoints/step-00000004", tmp_path / "other", step=2)
     with pytest.raises(InputError, match="is not empty"):
         export(tmp_path / "long", tmp_path / "out")
 
@@ -69,4 +72,22 @@ def test_a_tuned_checkpoint_needs_exactly_its_base_model(tmp_path, text):
         train(recipe, {"model.pretrained": tmp_path / "base1/model"})
 
     export(tmp_path / "run", tmp_path / "out/model", base=tmp_path / "moved")
+    torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(tmp_path / "run"), rtol=0, atol=0)
+
+
+def test_a_fully_tuned_model_keeps_its_base_models_buffers(tmp_path, text):
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"  # it steers the router, and has no gradient
+    base = saved_model(tmp_path / "base", "glm4_moe")
+    train(tiny_recipe(tmp_path / "run", text, model__pretrained=tmp_path / "base", train__steps=1))
+
+    assert base.get_buffer(name).all()
+    assert torch.equal(weights_of(tmp_path / "run")[name], base.get_buffer(name))
+
+
+def test_a_checkpoint_that_holds_every_tensor_needs_no_base_model(tmp_path, text):
+    saved_model(tmp_path / "base", "llama")
+    train(tiny_recipe(tmp_path / "run", text, model__pretrained=tmp_path / "base", train__steps=1))
+    shutil.rmtree(tmp_path / "base")
+
+    export(tmp_path / "run", tmp_path / "out/model")
     torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(tmp_path / "run"), rtol=0, atol=0)
