@@ -1,6 +1,7 @@
 """A check, before training, that no token sees what it must not."""
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from samestep.errors import InputError
@@ -9,21 +10,30 @@ from samestep.model.scorer import Scorer
 _LENGTH = 16
 # A sound model's losses do not move at all. An untrained one that leaks moves them by only 1e-4 or so.
 _TOLERANCE = 1e-5
-# Experts are the exception: their products change shape with the other tokens, and so round differently.
-_TOLERANCE_OF_EXPERTS = {True: 1e-4, False: 0.25}
+
+# The token that each row's changed half is filled with, in the first call; the second has the other one.
+# Both calls so hold the same rows, and each expert's product has one shape, and one way of rounding.
+_FILLINGS = (0, 1, 1, 0, 1, 0)
+# A token's place in that product does move. Equal rows show how much that rounds; this many times it passes.
+_ROUNDING_MARGIN = 4
 
 
-def require_sound_attention(scorer: Scorer, outline: PreTrainedModel, *, packed: bool, fp32: bool) -> None:
+def require_sound_attention(scorer: Scorer, outline: PreTrainedModel, *, packed: bool) -> None:
     """Change some tokens, and refuse the model if losses move that cannot depend on them."""
-    has_experts = any("expert" in name for name, _ in outline.named_parameters())
-    tolerance = _TOLERANCE_OF_EXPERTS[fp32] if has_experts else _TOLERANCE
+    has_experts = any("expert" in name or "moe" in name for name, _ in outline.named_parameters())
     kind, length = outline.config.model_type, min(_LENGTH, scorer.context or _LENGTH)
-    half, row = length // 2, torch.arange(length)[None] % 2
+    half, rows = length // 2, (torch.arange(length) % 2).repeat(len(_FILLINGS), 1)
+    fillings = torch.tensor(_FILLINGS)
 
-    def moved(changed: slice, watched: slice, positions: torch.Tensor | None) -> bool:
-        rows = [row.clone(), row.clone()]
-        rows[0][:, changed], rows[1][:, changed] = 0, 1
-        before, after = (scorer.token_losses(ids, row, positions)[:, watched] for ids in rows)
+    def moved(changed: slice, watched: slice, positions: Tensor | None) -> bool:
+        calls = [rows.clone(), rows.clone()]
+        calls[0][:, changed], calls[1][:, changed] = fillings[:, None], 1 - fillings[:, None]
+        before, after = (scorer.token_losses(ids, rows, positions)[:, watched] for ids in calls)
+
+        rounding = (
+            _spread(torch.cat([before, after]), torch.cat([fillings, 1 - fillings])) if has_experts else 0
+        )
+        tolerance = _TOLERANCE + _ROUNDING_MARGIN * rounding
         return not torch.allclose(before, after, rtol=0, atol=tolerance, equal_nan=True)
 
     first, second = slice(0, half), slice(half, length)
@@ -32,7 +42,15 @@ def require_sound_attention(scorer: Scorer, outline: PreTrainedModel, *, packed:
             f"model: this {kind} lets tokens see later ones, so it would learn to copy them. If it is an "
             "encoder, set model.config.is_decoder=true."
         )
-    if packed and moved(first, second, torch.cat([torch.arange(half), torch.arange(length - half)])[None]):
+    restarting = torch.cat([torch.arange(half), torch.arange(length - half)]).repeat(len(rows), 1)
+    if packed and moved(first, second, restarting):
         raise InputError(
             f"data.kind: {kind} cannot keep packed examples apart, so it cannot be trained on chat data."
         )
+
+
+def _spread(losses: Tensor, fillings: Tensor) -> float:
+    """The most that a token's loss differs between rows with the same filling."""
+    equal_rows = (losses[fillings == filling] for filling in (0, 1))
+    ranges = torch.cat([found.amax(0) - found.amin(0) for found in equal_rows])
+    return max(ranges[ranges.isfinite()].tolist(), default=0.0)

@@ -19,6 +19,17 @@ from samestep.training.resuming import Start, load
 from samestep.training.summary import aligned, summarise
 
 SHARED_FOLDER_SECONDS = 90  # a network file system may take a minute to show a new file
+_SAME_EVERYWHERE = {
+    "seed",
+    "train",
+    "optim",
+    "schedule",
+    "tuning",
+    "parallel",
+    "eval",
+    "samples",
+    "checkpoint",
+}
 
 
 def agreed_split(job: Job, team: Team, before: dict[str, Any]) -> Split:
@@ -50,9 +61,9 @@ def ready_layout(job: Job, team: Team, split: Split, start: Start) -> Layout:
     if team.device.type == "cpu":
         tune_allocator(gathers_weights=job.launch.gathers_weights)
 
-    scorer, fp32 = LayoutScorer(layout, job.context), job.launch.precision == "fp32"
+    scorer = LayoutScorer(layout, job.context)
     try:
-        require_sound_attention(scorer, job.blueprint.outline, packed=job.corpus.packed, fp32=fp32)
+        require_sound_attention(scorer, job.blueprint.outline, packed=job.corpus.packed)
     except (RuntimeError, IndexError, TypeError, AssertionError) as error:
         if team.size > 1 or "memory" in str(error):
             raise
@@ -72,14 +83,15 @@ def announce(job: Job, layout: Layout) -> None:
 
 def require_same_everywhere(job: Job, identity: dict[str, Any], team: Team) -> None:
     """Machines that read different files would train without a word of it."""
-    base = identity["base_model"]
+    base, recipe = identity["base_model"], job.recipe
     mine = {
         "tokenizer": identity["tokenizer"],
         "data.train": identity["data"],
         "model.pretrained": base and base["fingerprint"],
-        **job.recipe.model_dump(
-            include={"seed", "train", "optim", "schedule", "tuning", "eval", "checkpoint"}
-        ),
+        "model.config": identity["model_config"],
+        "model.init": recipe.model.init.model_dump(),
+        "data.shuffle": recipe.data.shuffle,
+        **recipe.model_dump(include=_SAME_EVERYWHERE),
     }
     main, *others = team.gather(mine)
     for rank, theirs in enumerate(others, start=1):
