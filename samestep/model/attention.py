@@ -99,12 +99,11 @@ def _attend_apart(
 ) -> Tensor:
     """From queries, keys and values [rows, heads, length, width] to [rows, length, heads, width]."""
     examples = zip(*(tensor.transpose(1, 2).flatten(0, 1).split(lengths) for tensor in inputs), strict=True)
-    outputs = [
-        sdpa_attention_forward(module, *(part.transpose(0, 1)[None] for part in example), None, **options)[0][
-            0
-        ]
-        for example in examples
-    ]
+    outputs = []
+    for example in examples:
+        query, key, value = (part.transpose(0, 1)[None] for part in example)
+        output, _ = sdpa_attention_forward(module, query, key, value, None, **options)
+        outputs.append(output[0])
     return torch.cat(outputs).unflatten(0, (len(inputs[0]), -1))
 
 

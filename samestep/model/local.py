@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 from samestep.model.anatomy import context_of
 from samestep.model.batch import Batch
 from samestep.model.objective import Objective, Want
-from samestep.model.scorer import Value
+from samestep.model.scorer import BatchScorer, Value
 
 
-class LocalScorer:
+class LocalScorer(BatchScorer):
     """A `Scorer` for a model in evaluation mode. The model is left as it is."""
 
     data_rank = 0
@@ -22,18 +22,6 @@ class LocalScorer:
         self._objective = Objective(model, dtype)
         self.context = context_of(model.config)
         self.next_logits(torch.zeros(1, 2, dtype=torch.int64))  # the first call holds full logits
-
-    def token_losses(
-        self,
-        input_ids: Tensor,
-        targets: Tensor,
-        position_ids: Tensor | None = None,
-        visible: Tensor | None = None,
-    ) -> Tensor:
-        return self._ask(Batch.of(input_ids, targets, position_ids, visible), "token_losses")
-
-    def next_logits(self, input_ids: Tensor) -> Tensor:
-        return self._ask(Batch.of(input_ids, input_ids), "next_logits")
 
     def gather(self, value: Value) -> Sequence[Value]:
         return [value]

@@ -1,9 +1,13 @@
 """What evaluation needs of a model, however it is laid out."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from torch import Tensor
+
+from samestep.model.batch import Batch
+from samestep.model.objective import Want
 
 Value = TypeVar("Value")
 
@@ -47,3 +51,23 @@ class Scorer(Protocol):
 
     def check_stop(self) -> None:
         """Call between batches. Raises, on all processes together, when the run has been asked to stop."""
+
+
+class BatchScorer(ABC):
+    """A `Scorer`'s two questions, put as batches."""
+
+    def token_losses(
+        self,
+        input_ids: Tensor,
+        targets: Tensor,
+        position_ids: Tensor | None = None,
+        visible: Tensor | None = None,
+    ) -> Tensor:
+        return self._ask(Batch.of(input_ids, targets, position_ids, visible), "token_losses")
+
+    def next_logits(self, input_ids: Tensor) -> Tensor:
+        return self._ask(Batch.of(input_ids, input_ids), "next_logits")
+
+    @abstractmethod
+    def _ask(self, batch: Batch, want: Want) -> Tensor:
+        """The answer of an `Objective`, on the CPU."""

@@ -14,9 +14,8 @@ from samestep.parallel.team import Team
 from samestep.runs.checkpoint import FORMAT_VERSION, INDEX, STOCK, index_checksum
 from samestep.runs.tensor_files import Checksum, checksum_of, write_tensors
 
-Part = tuple[
-    str, Checksum, list[tuple[str, int, int]]
-]  # a file, and the name, start and length of its slices
+# A file, and the name, start and length of each of its slices.
+Part = tuple[str, Checksum, list[tuple[str, int, int]]]
 
 
 @dataclass(frozen=True)

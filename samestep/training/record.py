@@ -13,7 +13,7 @@ from samestep.errors import InputError
 from samestep.files import write_json
 from samestep.model.anatomy import count_parameters
 from samestep.parallel.split import Split
-from samestep.runs.checkpoint import checkpoint_folders
+from samestep.runs.checkpoint import INDEX, checkpoint_folders
 from samestep.runs.folder import FORMAT_VERSION, RunFolder
 from samestep.training.job import Job
 
@@ -41,7 +41,7 @@ def earlier_record(run: RunFolder) -> dict[str, Any] | None:
     """None for a new run. Refuses a folder in which a run would overwrite another program's work."""
     if run.record_file.exists():
         return run.record()
-    if any((folder / "index.json").exists() for folder in checkpoint_folders(run.checkpoints).values()):
+    if any((folder / INDEX).exists() for folder in checkpoint_folders(run.checkpoints).values()):
         return None  # checkpoints that were copied here alone say all that is needed
     for path in (run.model, run.metrics_file, run.samples_file, run.checkpoints, run.plot):
         if path.is_file() or any(path.glob("*")):

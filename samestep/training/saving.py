@@ -45,9 +45,7 @@ class Saver:
         self._postponed = self._warned = False
 
         team = layout.team
-        self._stock_files = team.each(lambda: stock_files(job.blueprint, job.corpus) if team.is_main else {})[
-            0
-        ]
+        self._stock_files = team.on_main(lambda: stock_files(job.blueprint, job.corpus))
         self._background = team.in_background() if self._writes_in_background() else None
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -85,11 +83,9 @@ class Saver:
     def _is_due(self, progress: Progress) -> bool:
         settings, step, epochs_after = self._settings, progress.step, self._job.epochs_after
         late = False
-        if settings.every_minutes:  # the processes' clocks differ, so they vote
-            late = (
-                self._layout.team.total(time.monotonic() - self._saved_at > settings.every_minutes * 60)[0]
-                > 0
-            )
+        if minutes := settings.every_minutes:  # the processes' clocks differ, so they vote
+            [votes] = self._layout.team.total(time.monotonic() - self._saved_at > minutes * 60)
+            late = votes > 0
         return (
             late
             or (settings.keep_best and progress.best_step == step)
