@@ -1,7 +1,9 @@
 #!/bin/bash
 # Train on several machines under Slurm, and requeue until the run has finished.
 #
-#     sbatch scripts/slurm.sbatch gpt2-124m [key=value ...]
+#     RUN_DIR=runs/gpt2 sbatch scripts/slurm.sbatch gpt2-124m [key=value ...]
+#
+# RUN_DIR and MINUTES take the place of the recipe's run_dir and train.stop_after_minutes.
 #
 #SBATCH --job-name=samestep
 #SBATCH --nodes=2
@@ -26,17 +28,22 @@ MINUTES=${MINUTES:-225}
 # Preemption signals this script too, which must outlive the run to requeue it.
 trap : TERM
 
+record_time() { stat -c %y "$RUN_DIR/run.json" 2>/dev/null; }
+BEFORE=$(record_time)
+
 # Each machine expands SLURM_NODEID itself.
 srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
     --config_file "$LAYOUT" --num_machines "$SLURM_NNODES" --num_processes "$PROCESSES" \
     --main_process_ip "$MAIN" --main_process_port "${PORT:-29500}" --deepspeed_multinode_launcher standard \
     -m samestep train "$@" run_dir="$RUN_DIR" train.stop_after_minutes="$MINUTES"
+STATUS=$?
 
-# The launcher's exit status does not tell a stop from a failure, but run.json does. One that this job did
-# not write is an earlier job's, and then this one was refused.
-if [[ $(stat -c %Y "$RUN_DIR/run.json") -ge $(($(date +%s) - SECONDS)) ]] &&
-    grep -Eq '"stopped_by": "(SIG|train.stop_after_minutes|the launcher)' "$RUN_DIR/run.json"; then
+# The launcher's exit status does not tell a stop from a failure, but run.json does, if this job wrote it.
+# scancel stops the run with SIGTERM too, but a cancelled job is no longer RUNNING.
+if [[ $(record_time) != "$BEFORE" ]] &&
+    grep -Eq '"stopped_by": "(SIG|train.stop_after_minutes|the launcher)' "$RUN_DIR/run.json" &&
+    scontrol show job "$SLURM_JOB_ID" | grep -q JobState=RUNNING; then
     scontrol requeue "$SLURM_JOB_ID"
 else
-    grep -q '"status": "finished"' "$RUN_DIR/run.json"
+    exit "$STATUS"
 fi
