@@ -5,6 +5,7 @@ returns an exit status or None. It imports its work inside `run`, so that `--hel
 """
 
 import argparse
+import io
 import os
 import pkgutil
 import sys
@@ -22,19 +23,21 @@ REFUSED = 2
 STOPPED = 75
 INTERRUPTED = 130
 
+# Their output is all their work, so they are done when its reader, such as `head`, has seen enough.
+_ONLY_PRINT = ("chat", "eval", "generate", "inspect", "plan", "recipes")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    parser, commands = _parsers()
-    words = list(sys.argv[1:] if argv is None else argv)
-    if words and words[0] in commands:
-        args = commands[words[0]].parse_intermixed_args(words[1:])
-    else:
-        args = parser.parse_args(words)
-
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
     quiet_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model writes what a terminal's encoding lacks
+
     try:
-        return args.run(args) or 0
+        status = args.run(args) or 0
+        sys.stdout.flush()
+        return status
     except InputError as error:
         _report(error)
         return REFUSED
@@ -43,7 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:
+        if args.command not in _ONLY_PRINT:
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
 
@@ -54,7 +59,8 @@ def train_script(default_recipe: str) -> int:
     return main(["train", *words] if names_recipe(words) else ["train", default_recipe, *words])
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def _parse(words: list[str]) -> argparse.Namespace:
+    """Only the command that is named gets its arguments, since some take theirs from the typed recipe."""
     parser = argparse.ArgumentParser(prog="samestep", description="Train Hugging Face language models.")
     parser.add_argument("--version", action="version", version=f"samestep {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -66,9 +72,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         name = found.name.rstrip("_").replace("_", "-")
         about = module.__doc__ or ""
         command = commands.add_parser(name, help=about.splitlines()[0], description=about)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    return parser, commands.choices
+        if words[:1] == [name]:
+            module.add_arguments(command)
+            command.set_defaults(command=name, run=module.run)
+
+    if not words or words[0] not in commands.choices:
+        parser.parse_args(words)  # answers --help and --version, and refuses an unknown command
+        parser.error("the command comes first")
+    return commands.choices[words[0]].parse_intermixed_args(words[1:])
 
 
 def _report(error: Exception) -> None:

@@ -3,8 +3,6 @@
 import argparse
 from typing import Any
 
-from samestep.config.evaluation import STREAMED, Sampling
-
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub id, a model folder or a run folder")
@@ -24,6 +22,8 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
+    from samestep.config.evaluation import STREAMED, Sampling
+
     parser.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
     group = parser.add_argument_group("sampling")
     for name, default in STREAMED:
@@ -39,6 +39,8 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
 
 
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    from samestep.config.evaluation import Sampling
+
     return {name: getattr(args, name) for name in ["system", "seed", *Sampling.model_fields]}
 
 

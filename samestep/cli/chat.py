@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterator
 
 from samestep.cli._inference import add_model, add_sampling, model_options, sampling_options, show
-from samestep.console import say
+from samestep.console import say, warn
+from samestep.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,16 +24,35 @@ def run(args: argparse.Namespace) -> None:
     conversation = chat(args.model, **model_options(args), **sampling_options(args))
     interactive = sys.stdin.isatty()
 
-    for line in _typed() if interactive else sys.stdin:
+    for line in _typed() if interactive else _piped():
         match line.strip():
             case "/exit":
                 return
             case "/clear":
                 conversation.clear()
             case message if message:
-                with contextlib.suppress(KeyboardInterrupt) if interactive else contextlib.nullcontext():
+                with _forgiving() if interactive else contextlib.nullcontext():
                     conversation.reply(message, on_text=show)
                 print(flush=True)
+
+
+@contextlib.contextmanager
+def _forgiving() -> Iterator[None]:
+    """At a keyboard, Ctrl-C or a refused message costs that exchange and not the conversation."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        pass
+    except InputError as error:
+        warn(str(error))
+
+
+def _piped() -> Iterator[str]:
+    from samestep.config.decoding import decode
+    from samestep.data.reading.text import split_lines
+
+    name = "standard input"
+    return split_lines(decode(sys.stdin.buffer, name), name)
 
 
 def _typed() -> Iterator[str]:

@@ -22,12 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from samestep.cli import FAILED
     from samestep.publishing.hub import push
 
     try:
         url = push(args.folder, args.repo_id, step=args.step, revision=args.revision, private=args.private)
     except ConnectionError as error:
         print(f"error: nothing was pushed: {error}. Run the same command again later.", file=sys.stderr)
-        return 1
+        return FAILED
     print(url)
     return 0

@@ -29,6 +29,7 @@ def test_it_answers_without_importing_a_heavy_library(words):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "samestep.cli" in imported
     assert imported.isdisjoint(HEAVY)
+    assert words == "recipes" or imported.isdisjoint(["pydantic", "yaml", "numpy"])
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -40,12 +41,16 @@ def test_each_command_is_listed_and_has_help(command, capsys):
     assert capsys.readouterr().out.startswith(f"usage: samestep {command} ")
 
 
+def test_completion_offers_every_public_name():
+    assert set(samestep.__all__) <= set(dir(samestep))
+
+
 def test_the_version_is_the_package_s(capsys):
     assert exits("--version") == 0
     assert capsys.readouterr().out == f"samestep {samestep.__version__}\n"
 
 
-@pytest.mark.parametrize("words", [[], ["trian"], ["recipes", "--bogus"]])
+@pytest.mark.parametrize("words", [[], ["trian"], ["--", "recipes"], ["recipes", "--bogus"]])
 def test_a_wrong_command_line_exits_with_2(words, capsys):
     assert exits(*words) == 2
     assert capsys.readouterr().out == ""

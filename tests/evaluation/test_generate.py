@@ -243,8 +243,10 @@ def test_bad_arguments_are_refused(model, letters, saved, command, words, messag
     assert message in done.err
 
 
-def test_a_piped_chat_remembers_until_cleared(model, chatty, saved, command, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n\nWhy?\n/clear\nHi\n/exit\nUnread\n"))
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_piped_chat_remembers_until_cleared(model, chatty, saved, command, monkeypatch, encoding, end):
+    piped = end.join(["Hi", "", "Why?", "/clear", "Hi", "/exit", "Unread"]).encode(encoding)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
 
     done = command("chat", saved(model, chatty), "--greedy", "--max-new-tokens", 8, "--system", "Obey")
 
@@ -254,9 +256,12 @@ def test_a_piped_chat_remembers_until_cleared(model, chatty, saved, command, mon
     assert (done.status, done.out) == (0, f"{first}\n{second}\n{first}\n")
 
 
-def test_ctrl_c_at_the_prompt_does_not_end_a_typed_chat(model, chatty, saved, command, monkeypatch):
+@pytest.mark.parametrize("mishap", [KeyboardInterrupt, "é"])
+def test_ctrl_c_or_a_refused_message_does_not_end_a_typed_chat(
+    model, chatty, saved, command, monkeypatch, mishap
+):
     monkeypatch.setattr("sys.stdin", Mock(isatty=lambda: True))
-    monkeypatch.setattr("builtins.input", Mock(side_effect=[KeyboardInterrupt, "Hi", EOFError]))
+    monkeypatch.setattr("builtins.input", Mock(side_effect=[mishap, "Hi", EOFError]))
 
     done = command("chat", saved(model, chatty), "--greedy", "--max-new-tokens", 8)
 
