@@ -1,6 +1,5 @@
 """The model card: how a model was trained, on what, and how well it does."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from samestep.errors import first_line
 from samestep.publishing.markdown import block, code, table
 from samestep.publishing.privacy import is_hub_id, last_name, public_settings, without_folders, without_tokens
 from samestep.runs.folder import RunFolder
-from samestep.runs.journal import Line, append_line
+from samestep.runs.journal import Line
 
 CARD = "README.md"
 CURVE = "loss.png"
@@ -48,7 +47,7 @@ def write_card(
         *_summary(recipe, run, step, lines),
         *_usage(name, revision, chat=recipe.data.kind == "chat"),
         *_scores(lines),
-        *_curve(run, last_name(name), lines, folder / CURVE),
+        *_curve(last_name(name), lines, folder / CURVE),
         *_samples(run, step),
         *_data(recipe, [without_folders(note, paths) for note in record.get("data_notes", [])]),
         "## Recipe",
@@ -120,20 +119,13 @@ def _number(value: float | None) -> str:
     return "not finite" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.4f}"
 
 
-def _curve(run: RunFolder, name: str, lines: list[Line], out: Path) -> list[str]:
-    """Drawn from a copy of the run that ends at the card's step and holds only public names."""
-    from samestep.publishing.plot import plot
+def _curve(name: str, lines: list[Line], out: Path) -> list[str]:
+    from samestep.publishing.plot_figure import Series, render
 
     if not any("loss" in line for line in lines):
         return []
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            copy = RunFolder(Path(scratch, name))
-            copy.path.mkdir()
-            copy.record_file.write_bytes(run.record_file.read_bytes())
-            for line in lines:
-                append_line(copy.metrics_file, line)
-            plot([copy.path], out)
+        out.write_bytes(render([Series(name, lines)], "step", "png"))
     except Exception as error:  # a model without its picture is still worth having
         warn(f"the model card has no curve: {first_line(error)}")
         return []

@@ -1,8 +1,6 @@
 """A picture of one run, or of several overlaid."""
 
-import io
 import os
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -16,9 +14,6 @@ PathLike = str | os.PathLike[str]
 X_KEYS = {"step": "step", "tokens": "tokens", "time": "train_time"}
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 
-# Matplotlib's fonts and text parser are shared by all figures, and an upload draws beside the trainer.
-_DRAWING = threading.Lock()
-
 
 def plot(
     runs: PathLike | Sequence[PathLike],
@@ -31,7 +26,7 @@ def plot(
     A run may still be training. `out` defaults to a single run's `loss.png`, or else to `runs.png`; its
     suffix chooses the format. `x="time"` is the time spent training, without evaluations and pauses.
     """
-    from samestep.publishing.plot_figure import Series, draw
+    from samestep.publishing.plot_figure import Series, render
 
     if x not in X_KEYS:
         raise InputError(f"x: should be step, tokens or time, not {x!r}.")
@@ -40,12 +35,10 @@ def plot(
     kind = _format(path)
 
     series = [Series(name, run.metrics()) for name, run in zip(_names(folders), folders, strict=True)]
-    picture = io.BytesIO()
-    with _DRAWING:
-        draw(series, X_KEYS[x]).savefig(picture, format=kind)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
-            draft.write_bytes(picture.getvalue())
+    picture = render(series, X_KEYS[x], kind)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.write_bytes(picture)
     return path
 
 

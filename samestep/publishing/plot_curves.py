@@ -55,10 +55,6 @@ def outline(raw: Curve) -> Curve:
 
 def ceiling(curves: Sequence[Curve]) -> float:
     """The top of a loss axis: a long run's first plunge and rare spikes must not flatten all the rest."""
-    highest = max(float(each.y.max()) for each in curves)
-    if all(len(each) < MIN_POINTS_TO_SMOOTH for each in curves):
-        return highest
-
     lowest = min(float(each.y.min()) for each in curves)
     usual = max(float(np.quantile(each.y[each.x >= 0.03 * each.x[-1]], 0.98)) for each in curves)
-    return min(highest, usual + 0.5 * (usual - lowest))
+    return usual + 0.5 * (usual - lowest)

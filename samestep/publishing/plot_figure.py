@@ -1,11 +1,13 @@
-"""The panels of a plot. Figures are made without pyplot, so there is no window and no global state."""
+"""The panels of a plot. Figures are made without pyplot, so there is no window."""
 
+import io
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -36,6 +38,15 @@ class Panel:
     is_loss: bool = False
 
 
+def render(runs: Sequence[Series], x_key: str, kind: str) -> bytes:
+    """A picture file's content. The colours are for a white page, whatever the user's matplotlibrc says."""
+    picture = io.BytesIO()
+    with style.context("default"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        draw(runs, x_key).savefig(picture, format=kind)
+    return picture.getvalue()
+
+
 def draw(runs: Sequence[Series], x_key: str) -> Figure:
     """The panels that have data: the loss on top, the others in rows below."""
     keys = list(dict.fromkeys(key for run in runs for line in run.lines for key in line))
@@ -50,8 +61,13 @@ def draw(runs: Sequence[Series], x_key: str) -> Figure:
     if len(runs) > len(COLOURS):
         colours = list(colormaps["turbo"](np.linspace(0.05, 0.95, len(runs))))
     end = max((float(one.x.max()) for each in curves.values() for one in each if one), default=0.0)
+    long = any(len(one) >= MIN_POINTS_TO_SMOOTH for one in curves.get("loss", []))
     for axes, panel in zip(figure.axes, panels, strict=True):
-        _draw_panel(axes, panel, {key: curves[key] for key in panel.metrics if key in curves}, colours)
+        if own := {key: curves[key] for key in panel.metrics if key in curves}:
+            _draw_panel(axes, panel, own, colours)
+            _scale(axes, panel, [one for each in own.values() for one in each if one], long=long)
+        else:
+            axes.text(0.5, 0.5, "no steps yet", color=INK, ha="center", transform=axes.transAxes)
         _style(axes, panel.title, x_key, end)
 
     if len(runs) == 1:
@@ -89,10 +105,6 @@ def _figure(panels: int) -> Figure:
 
 def _draw_panel(axes: Axes, panel: Panel, curves: dict[str, list[Curve]], colours: Sequence[Any]) -> None:
     """One run's metrics differ by colour. Overlaid, the colour is the run's and metrics differ by line."""
-    if not curves:
-        axes.text(0.5, 0.5, "no steps yet", color=INK, ha="center", transform=axes.transAxes)
-        return
-
     handles, labels = [], []
     for key, each in curves.items():
         index, overlaid = list(panel.metrics).index(key), len(each) > 1
@@ -113,7 +125,6 @@ def _draw_panel(axes: Axes, panel: Panel, curves: dict[str, list[Curve]], colour
 
     if any(panel.metrics.values()):
         _legend(axes, handles, labels, loc="best", ncols=1 + len(labels) // 7, fontsize=9)
-    _scale(axes, panel, [one for each in curves.values() for one in each if one])
 
 
 def _draw_curve(axes: Axes, raw: Curve, look: dict[str, Any], *, noisy: bool) -> None:
@@ -127,12 +138,12 @@ def _draw_curve(axes: Axes, raw: Curve, look: dict[str, Any], *, noisy: bool) ->
     axes.plot(shown.x, shown.y, **look)
 
 
-def _scale(axes: Axes, panel: Panel, curves: Sequence[Curve]) -> None:
+def _scale(axes: Axes, panel: Panel, curves: Sequence[Curve], *, long: bool) -> None:
     values = np.concatenate([one.y for one in curves])
     lowest, highest = float(values.min()), float(values.max())
 
     if panel.is_loss:
-        if lowest < (top := ceiling(curves)) < highest:
+        if long and lowest < (top := ceiling(curves)) < highest:
             axes.set_ylim(lowest - 0.05 * (top - lowest), top)
     elif "grad_norm" in panel.metrics and 0 < 10 * lowest < highest:
         axes.set_yscale("log")
@@ -148,11 +159,8 @@ def _scale(axes: Axes, panel: Panel, curves: Sequence[Curve]) -> None:
 
 
 def _scientific(value: float, _position: int) -> str:
-    return (
-        np.format_float_scientific(value, precision=2, trim="-", exp_digits=1).replace(".e", "e")
-        if value
-        else "0"
-    )
+    text = np.format_float_scientific(value, precision=2, trim="-", exp_digits=1)
+    return text.replace(".e", "e") if value else "0"
 
 
 def _style(axes: Axes, title: str, x_key: str, end: float) -> None:

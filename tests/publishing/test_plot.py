@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import matplotlib as mpl
 import numpy as np
 import pytest
 from PIL import Image
@@ -94,11 +95,35 @@ def test_overlaid_runs_have_a_colour_each_and_names_that_tell_them_apart(figures
     assert [line.get_xdata()[-1] for line in rates] == [10, 20, 30]
 
 
+def test_a_name_that_the_font_lacks_brings_no_warning(recwarn):
+    plot(write_run("实验-प्रयोग", lines(3)))
+    assert not [warning for warning in recwarn if warning.category is UserWarning]
+
+
+def test_the_user_s_matplotlib_settings_neither_change_the_picture_nor_are_changed():
+    run = write_run("run", lines(3))
+    usual = plot(run).read_bytes()
+
+    with mpl.rc_context({"axes.facecolor": "black", "text.usetex": True}):
+        assert plot(run).read_bytes() == usual
+        assert mpl.rcParams["text.usetex"]
+
+
 def test_a_long_run_s_first_plunge_does_not_flatten_the_rest(figures):
     plot(write_run("run", lines(5000)))
 
     bottom, top = figures[0].axes[0].get_ylim()
     assert bottom < 2 < 3.05 < top < 5
+
+
+def test_nor_does_it_flatten_the_few_evaluations_of_each_source(figures):
+    metrics = lines(200)
+    for step, loss in [(0, 11.0), (100, 3.4), (200, 3.0)]:
+        metrics[step]["val_loss/web"] = loss
+    plot(write_run("run", metrics))
+
+    bottom, top = figures[0].axes[1].get_ylim()
+    assert bottom < 3 < 3.4 < top < 4
 
 
 def test_a_thinned_curve_keeps_every_spike_and_its_trend_ignores_them():
