@@ -11,6 +11,7 @@ from samestep.publishing.importing.saved import Saved
 
 GPT2_TOKENS = 50_257
 MAX_PADDING = 1024
+PADDED_TO = 8  # a padded vocabulary is a multiple of this at least, as 50,304 is
 
 
 def find_tokenizer(saved: Saved, rows: int, given: str | None, config: str | None) -> Tokenizer | None:
@@ -30,7 +31,8 @@ def find_tokenizer(saved: Saved, rows: int, given: str | None, config: str | Non
     sizes = f"{saved.path} knows {rows:,} tokens, but {given or tokenizer.name} has {tokenizer.vocab_size:,}"
     if tokenizer.vocab_size > rows:
         raise InputError(f"--tokenizer: {sizes}. Name the one that the model was trained with.")
-    if rows - tokenizer.vocab_size >= MAX_PADDING:
+    padding = rows - tokenizer.vocab_size
+    if padding >= MAX_PADDING or (padding and rows % PADDED_TO):
         warn(f"{sizes}. The rest count as padding; check that the model was trained with this tokenizer.")
     return tokenizer
 

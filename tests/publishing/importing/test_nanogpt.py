@@ -133,6 +133,14 @@ def test_another_corpus_characters_are_refused(convert, tmp_path):
         convert(nanogpt()[1])
 
 
+@pytest.mark.parametrize(("rows", "doubted"), [(20, False), (21, True), (64, False)])
+def test_a_tokenizer_too_small_for_padding_to_explain_gets_a_warning(
+    convert, tmp_path, capsys, rows, doubted
+):
+    convert(nanogpt(vocab_size=rows)[1], tokenizer=write_meta(tmp_path / "characters"))
+    assert ("check that the model was trained with this tokenizer" in capsys.readouterr().err) == doubted
+
+
 def test_an_unknown_vocabulary_gets_no_tokenizer_and_a_warning(convert, capsys):
     assert not list(convert(nanogpt()[1]).glob("tokenizer*"))
     assert "--tokenizer" in capsys.readouterr().err
