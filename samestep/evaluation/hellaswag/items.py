@@ -9,9 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from samestep.config.data import Source
+from samestep.data.locking import locked
 from samestep.data.reading import Record, find_files, hub_records, read_records
 from samestep.errors import InputError
 from samestep.files import cache_folder, replacing, require_writable
@@ -58,8 +57,7 @@ def _downloaded() -> Path:
         return path
 
     require_writable(path.parent, "SAMESTEP_CACHE")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
+    with locked(path):
         if not path.is_file():
             with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(record.fields) + "\n" for record in hub_records(HUB_SOURCE))
