@@ -10,9 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from samestep.model.anatomy import owner_of
-
-# Keller Jordan's quintic. It does not converge, but lifts small singular values to near 1 in few steps.
-_A, _B, _C = 3.4445, -4.7750, 2.0315
+from samestep.optim.newton_schulz import newton_schulz
 
 
 @dataclass(frozen=True)
@@ -55,15 +53,3 @@ class Form:
 
         whole = result.reshape(by_part.shape).transpose(1, 2).reshape(whole.shape)
         return (whole.mT if self.transposed else whole).reshape(count, -1)
-
-
-def newton_schulz(matrices: Tensor, iterations: int, dtype: torch.dtype) -> Tensor:
-    """Each of [count, rows, columns] with its singular vectors kept and its singular values near 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-15)).to(dtype)
-
-    for _ in range(iterations):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
-    return (x.mT if tall else x).float()

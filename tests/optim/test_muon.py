@@ -1,19 +1,22 @@
+import math
+
 import pytest
 import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from samestep import inspect, train
-from samestep.optim.orthogonal import newton_schulz
+from samestep.optim.newton_schulz import newton_schulz, quintics
 from tests.plain import initial_model
 from tests.tiny import tiny_recipe
 
 
 def by_svd(matrix, iterations=5):
     """Newton-Schulz is a polynomial in the singular values."""
-    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
-    for _ in range(iterations):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values /= values.norm(4)
+    for a, b, c in quintics(iterations):
+        values = a * values + b * values**3 + c * values**5
     return (left * values @ right).float()
 
 
@@ -25,6 +28,34 @@ def test_newton_schulz_keeps_the_singular_vectors(shape, decay):
     )
     expected = torch.stack([by_svd(matrix) for matrix in matrices])
     torch.testing.assert_close(newton_schulz(matrices, 5, torch.float32), expected, rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("iterations", "least", "dtype", "error"),
+    [
+        (1, 0.16, torch.float32, 0.35),
+        (3, 0.01, torch.float32, 0.35),
+        (3, 0.01, torch.bfloat16, 0.4),
+        (5, 0.001, torch.float32, 0.2),
+        (5, 0.004, torch.bfloat16, 0.25),
+        (8, 0.001, torch.float32, 1e-3),
+        (20, 0.001, torch.float32, 1e-3),
+    ],
+)
+def test_newton_schulz_comes_near_the_polar_factor(iterations, least, dtype, error):
+    """Each matrix has one large singular value, which sweeps past every turn of the first quintic."""
+    draw = torch.Generator().manual_seed(0)
+    left, right = torch.linalg.qr(torch.randn(2, 200, 48, 16, generator=draw)).Q
+    values = torch.logspace(math.log10(least * 1.5), math.log10(0.4), 16).repeat(200, 1)
+    values[:, -1] = torch.linspace(0.1, 1, 200)
+
+    found = newton_schulz(left * values[:, None] @ right.mT * 1e-6, iterations, dtype)
+    kept = torch.einsum("nik,nij,njk->nk", left, found, right)
+    assert (kept - 1).abs().max() < error
+
+
+def test_a_zero_gradient_gives_no_update():
+    assert not newton_schulz(torch.zeros(2, 4, 8), 5, torch.float32).any()
 
 
 def output_groups(name, outputs):
