@@ -14,7 +14,7 @@ from samestep.data.locking import locked
 from samestep.files import cache_folder, replacing, require_writable, write_json
 
 # Raise it with any change to how records become rows. Each version has a folder to itself.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INDEX = "index.json"
 
 

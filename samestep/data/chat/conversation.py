@@ -3,13 +3,14 @@
 import ast
 import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
 
 MESSAGE_FIELDS = ("role", "content")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 _ROLES = {
     "system": ("system", "developer"),
@@ -32,15 +33,22 @@ class Conversation:
 
     @property
     def replies(self) -> list[int]:
-        """The indices of the messages to train. OpenAI's format gives the others a weight of 0."""
-        return [
-            index
-            for index, message in enumerate(self.messages)
-            if message["role"] == "assistant" and message.get("weight") != 0
-        ]
+        """The indices of the messages to train."""
+        return [index for index, message in enumerate(self.messages) if _is_trained(message)]
+
+    @property
+    def texts(self) -> Iterator[str]:
+        """All that a template may write out: words, reasoning, calls and tools."""
+        yield from map(as_json, self.tools)
+        for message in self.messages:
+            yield message["content"]
+            yield from (as_json(message[key]) for key in ("tool_calls", *REASONING_FIELDS) if key in message)
 
     def with_messages(self, messages: list[Message]) -> "Conversation":
         return Conversation(messages, self.tools)
+
+    def with_message(self, index: int, message: Message) -> "Conversation":
+        return self.with_messages([*self.messages[:index], message, *self.messages[index + 1 :]])
 
     def through(self, index: int) -> "Conversation":
         return self.with_messages(self.messages[: index + 1])
@@ -98,9 +106,7 @@ def messages_of(value: Any, name: str, names: Mapping[str, str]) -> list[Message
     messages: list[Message] = []
     for index, item in enumerate(list_of(value, name)):
         message = _message(item, f"{name}[{index}]", names)
-
-        # ShareGPT gives the words before a call a message of their own, but the model says both in one turn.
-        if "tool_calls" in message and not message["content"] and _goes_on(messages):
+        if messages and _continues(message, messages[-1]):
             messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
         else:
             messages.append(message)
@@ -111,8 +117,15 @@ def tools_of(value: Any, name: str) -> list[dict[str, Any]]:
     return [_as_function(tool, f"{name}[{index}]") for index, tool in enumerate(list_of(value, name))]
 
 
-def _goes_on(messages: list[Message]) -> bool:
-    return bool(messages) and messages[-1]["role"] == "assistant"
+def _is_trained(message: Message) -> bool:
+    """OpenAI's format gives a weight of 0 to a reply that is only context."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _continues(message: Message, previous: Message) -> bool:
+    """ShareGPT gives the words before a call a message of their own, but the model says both in one turn."""
+    only_calls = "tool_calls" in message and not any(map(message.get, ("content", *REASONING_FIELDS)))
+    return only_calls and previous["role"] == "assistant" and _is_trained(message) == _is_trained(previous)
 
 
 def _message(item: Any, name: str, names: Mapping[str, str]) -> Message:

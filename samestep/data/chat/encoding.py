@@ -89,7 +89,7 @@ class Encoder:
         if not trained.any():
             return Dropped("empty reply")
 
-        if any(self._special.search(message["content"]) for message in rendering.conversation.messages):
+        if any(map(self._special.search, rendering.conversation.texts)):
             changes = [*changes, _SPELLS_TOKEN]
         elif self._unknown is not None and self._unknown in ids:
             changes = [*changes, _UNKNOWN_TOKEN]

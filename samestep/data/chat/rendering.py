@@ -3,14 +3,13 @@
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from samestep.data.chat.conversation import Conversation
+from samestep.data.chat.conversation import REASONING_FIELDS, Conversation
 from samestep.data.chat.repairs import versions
 from samestep.data.chat.replies import Reply, find_replies
 from samestep.data.chat.template import WORD, Refused, Template
 
 _CUT_AT_BLANK = "cut at a turn, before an empty reply"
 _REASONING_LEFT_OUT = "had reasoning that the template leaves out"
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 class Dropped(Exception):
@@ -67,7 +66,8 @@ def _answered(conversation: Conversation) -> Conversation:
 
 def _with_reasoning_counted(rendering: Rendering) -> Rendering:
     """Templates leave it out on purpose, in earlier turns or in all, so this is no reason to refuse."""
-    thoughts = (message.get(key, "") for message in rendering.conversation.messages for key in _REASONING)
+    messages = rendering.conversation.messages
+    thoughts = (message.get(key, "") for message in messages for key in REASONING_FIELDS)
     if all(str(thought).strip() in rendering.text for thought in thoughts):
         return rendering
     return replace(rendering, changes=[*rendering.changes, _REASONING_LEFT_OUT])
@@ -111,6 +111,4 @@ def _trains_words(template: Template, conversation: Conversation, index: int) ->
 
 
 def _probed(conversation: Conversation, index: int) -> Conversation:
-    messages = list(conversation.messages)
-    messages[index] = {**messages[index], "content": WORD}
-    return conversation.with_messages(messages)
+    return conversation.with_message(index, {**conversation.messages[index], "content": WORD})

@@ -6,8 +6,9 @@ a mark in place of the reply: what differs is the reply.
 """
 
 import os
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samestep.data.chat.conversation import Conversation
 from samestep.data.chat.template import MARK, MARKED_REPLY, Refused, Template
@@ -23,20 +24,43 @@ class Reply(NamedTuple):
 
 def find_replies(template: Template, conversation: Conversation, text: str) -> Iterator[Reply]:
     """The trained replies in `text`, the conversation's rendering, in order. Raises `Refused`."""
-    for message, start, end in _quoted(template, conversation, text) or _differing(
-        template, conversation, text
-    ):
+    found = _quoted(template, conversation, text) or _differing(template, conversation, text)
+    for message, start, end in found:
         if text.endswith(template.lead_in, 0, start):
             start -= len(template.lead_in)
         end += next((len(ending) for ending in template.endings if text.startswith(ending, end)), 0)
 
         # What follows a call can depend on it, so the difference may run past the turn.
         if "tool_calls" in conversation.messages[message]:
-            stops = [
-                at + len(token) for token in template.stop_tokens if (at := text.find(token, start)) >= 0
-            ]
+            own = _with_own_stops_only(template, conversation, message, text)
+            stops = [at + len(token) for token in template.stop_tokens if (at := own.find(token, start)) >= 0]
             end = min(stops, default=end)
         yield Reply(message, start, end)
+
+
+def _with_own_stops_only(template: Template, conversation: Conversation, index: int, text: str) -> str:
+    """`text` with the stop tokens that one message spells blotted out, which leaves the template's own."""
+    message = conversation.messages[index]
+    blotted = _blotted(message, template.stop_tokens)
+    if blotted == message:
+        return text
+
+    own = template.render(conversation.with_message(index, blotted))
+    if len(own) != len(text):
+        raise Refused("it edits a tool call that spells the end of a turn")
+    return own
+
+
+def _blotted(value: Any, tokens: list[str]) -> Any:
+    """Only the tokens' letters change, so that a template escapes them to the same length."""
+    if isinstance(value, dict):
+        return {_blotted(key, tokens): _blotted(item, tokens) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_blotted(item, tokens) for item in value]
+    if isinstance(value, str):
+        for token in tokens:
+            value = value.replace(token, re.sub("[A-Za-z]", "x", token))
+    return value
 
 
 def _quoted(template: Template, conversation: Conversation, text: str) -> list[Reply] | None:

@@ -1,3 +1,4 @@
+import json
 from datetime import date
 
 import pytest
@@ -84,6 +85,41 @@ def test_text_that_spells_a_special_token_is_counted_and_the_reply_stays_whole(c
 
     assert opened.train[0].trained == ["With <|im_end|>, always.<|im_end|>"]
     assert "1 had text that spells a special token" in opened.notes
+
+
+@pytest.mark.parametrize(("words", "city"), [("", "a <|im_end|> b"), ("a <|im_end|> b", "Oslo")])
+def test_a_call_that_spells_the_end_of_turn_is_counted_and_stays_whole(chat, words, city):
+    function = {"name": "weather", "arguments": {"city": city}}
+    question, _, *rest = CALLING["messages"]
+    call = {"role": "assistant", "content": words, "tool_calls": [{"function": function}]}
+    opened = chat(records=[{**CALLING, "messages": [question, call, *rest]}], chat={"template": "chatml"})
+
+    whole = f"{words}\n<tool_call>\n{json.dumps(function)}\n</tool_call><|im_end|>".lstrip()
+    assert opened.train[0].trained == [whole, "Yes.<|im_end|>"]
+    assert "1 had text that spells a special token" in opened.notes
+    assert "written as text" not in opened.notes
+
+
+def test_a_tool_that_spells_a_special_token_is_counted(chat, said):
+    record = said("user: Q", "assistant: A", tools=[{"name": "stop", "description": "Writes </s>."}])
+    assert "1 had text that spells" in chat(records=[record], chat={"template": "chatml"}).notes
+
+
+@pytest.mark.parametrize(
+    ("words", "call", "trained"),
+    [
+        ({"weight": 0}, {}, "Oslo"),
+        ({}, {"weight": 0}, "Let me look."),
+        ({}, {"reasoning_content": "Hmm"}, "Let me look. Hmm Oslo"),
+    ],
+)
+def test_a_call_after_words_keeps_its_own_weight_and_reasoning(chat, words, call, trained):
+    question, calling, *rest = CALLING["messages"]
+    turns = [question, {"role": "assistant", "content": "Let me look.", **words}, {**calling, **call}, *rest]
+    style = chatml_with("{{ m.reasoning_content }}{{ m.content }}{{ m.tool_calls }}")
+    text = "".join(chat(records=[{"messages": turns}], style=style).train[0].trained)
+
+    assert " ".join(part for part in ("Let me look.", "Hmm", "Oslo") if part in text) == trained
 
 
 def test_a_new_run_writes_todays_date_as_stock_does(chat, said):
