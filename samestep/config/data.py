@@ -29,7 +29,7 @@ class Source(Section):
     """This source's share of the rows, relative to the others. With no weights, an epoch reads every
     source once; beside other weights, an unset one is 1."""
     fetch: str | None = None
-    """A public corpus to download to `path` when nothing is there: `fineweb-edu`, `tiny-shakespeare`,
+    """A public corpus to download or make at `path` when nothing is there: `fineweb-edu`, `tiny-shakespeare`,
     `pydoc` or `stdlib-qa`."""
 
     @model_validator(mode="before")
@@ -41,6 +41,10 @@ class Source(Section):
     def _one_origin(self) -> Self:
         if (self.path is None) == (self.hub is None):
             raise ValueError("needs exactly one of path and hub")
+        if self.path is not None and (self.split or self.revision):
+            raise ValueError(
+                "split and revision choose from a Hub data set; with path, name the files to use"
+            )
         return self
 
 

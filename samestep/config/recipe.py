@@ -21,7 +21,7 @@ class Recipe(Section):
     """Decides the initial weights, the order of the rows, dropout and samples."""
     tokenizer: str | None = None
     """A Hub id, folder, SentencePiece `.model`, `tiktoken:NAME`, `bytes` or `chars`. If unset, the
-    pretrained model's, or else `gpt2`."""
+    pretrained model's, else the one that the shards record, else `gpt2`."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, in the run's folder."""
     model: Model = Model()

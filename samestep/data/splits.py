@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from samestep.config.decoding import warn_once
+
 NamedSplit = Literal["train", "val", "test"]
 
 _SPLITS: dict[str, NamedSplit] = {
@@ -45,5 +47,13 @@ def document_splits(paths: Sequence[Path]) -> list[NamedSplit]:
     So a `test_parser.py` or `Val d'Isere.txt` among other documents is trained on like the rest.
     """
     named = named_splits(paths)
-    divided = "train" in named and None not in named
-    return [split if split and divided else "train" for split in named]
+    if "train" in named and None not in named:
+        return [split for split in named if split]
+
+    held = [path for path, split in zip(paths, named, strict=True) if split in ("val", "test")]
+    if "train" in named and held:
+        warn_once(
+            f"{held[0]} is not held out, since {paths[named.index(None)]} is named for no split (train, val "
+            "or test). Rename or move that file, or name the files in data.train and data.val."
+        )
+    return ["train"] * len(paths)

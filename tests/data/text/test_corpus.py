@@ -110,6 +110,17 @@ def test_names_divide_documents_only_when_all_files_have_a_split():
     assert "gamma" in corpus.tokenizer.decode(inputs(opened("set").train))
 
 
+def test_held_out_names_that_do_not_count_are_pointed_out(capsys):
+    text("code/parser.py"), text("code/test_parser.py", "beta")
+    opened("code")
+    assert "warning" not in capsys.readouterr().err
+
+    text("set/train.txt"), text("set/dev.txt", "beta"), text("set/test.txt", "gamma")
+    opened("set")
+    warning = capsys.readouterr().err
+    assert "test.txt is not held out" in warning and "dev.txt" in warning
+
+
 def test_training_and_validation_never_overlap():
     text("docs/a.txt"), text("docs/b.txt", "beta"), save("s/0.npy", 500), save("s/1.npy", 500, 1)
     shutil.copy("docs/a.txt", "copy.txt"), shutil.copy("s/0.npy", "copy.npy")
