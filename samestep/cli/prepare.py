@@ -6,17 +6,23 @@ from decimal import Decimal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_documents(parser)
+    add = parser.add_argument
+    add("--tokenizer", default="gpt2", metavar="T", help="as the recipe key (default: gpt2)")
+    add("--val-tokens", type=count, default=0, metavar="N", help="make the first N tokens validation shards")
+    add("--shard-tokens", type=count, metavar="N", help="tokens in a shard (default: 1e8)")
+    add("--workers", type=int, metavar="N", help="tokenizing processes (default: every core)")
+
+
+def add_documents(parser: argparse.ArgumentParser) -> None:
+    """The arguments of a command that makes a folder from documents."""
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="a file, folder or glob, or hub:ORG/NAME")
     add("--out", required=True, metavar="DIR", help="the folder to write")
-    add("--tokenizer", default="gpt2", metavar="T", help="as the recipe key (default: gpt2)")
     add("--field", help="the field of each record that holds the text (default: text)")
     add("--name", help="a Hub data set's configuration")
     add("--split", help="a Hub data set's split (default: train)")
     add("--revision", help="a Hub data set's branch, tag or commit")
-    add("--val-tokens", type=count, default=0, metavar="N", help="make the first N tokens validation shards")
-    add("--shard-tokens", type=count, metavar="N", help="tokens in a shard (default: 1e8)")
-    add("--workers", type=int, metavar="N", help="tokenizing processes (default: every core)")
 
 
 def count(word: str) -> int:

@@ -3,19 +3,14 @@
 import argparse
 import shlex
 
-from samestep.cli.prepare import count
+from samestep.cli.prepare import add_documents, count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_documents(parser)
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="a file, folder or glob, or hub:ORG/NAME")
-    add("--out", required=True, metavar="DIR", help="the folder to write")
     add("--vocab-size", type=count, metavar="N", help="pieces, 256 bytes included (default: 32000)")
     add("--algorithm", choices=["bpe", "unigram"], help="how pieces are chosen (default: bpe)")
-    add("--field", help="the field of each record that holds the text (default: text)")
-    add("--name", help="a Hub data set's configuration")
-    add("--split", help="a Hub data set's split (default: train)")
-    add("--revision", help="a Hub data set's branch, tag or commit")
     add("--documents", type=count, metavar="N", help="read only the first N documents")
     add("--sample-chars", type=count, metavar="N", help="train on a random N characters (default: 1e8)")
 

@@ -113,9 +113,8 @@ def _place(problem: "ErrorDetails", known: list[str]) -> str:
 def _reason(problem: "ErrorDetails") -> str:
     if problem["type"] == "too_long":
         return "should have {max_length} values, not {actual_length}".format(**problem["ctx"])
-    return _REASONS.get(problem["type"]) or problem["msg"].removeprefix("Value error, ").removeprefix(
-        "Input "
-    )
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return _REASONS.get(problem["type"], message)
 
 
 def _quoted(value: object) -> str:

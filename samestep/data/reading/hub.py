@@ -1,6 +1,5 @@
 """Data sets on the Hub, streamed through `datasets`. A folder laid out like one stands for it."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.config.data import Source
+from samestep.data.fingerprints import fingerprint_of
 from samestep.data.reading.file import File
 from samestep.data.reading.finding import content_hash, find_files
 from samestep.data.reading.formats import documents_in, holds_records, records_of
@@ -40,7 +40,7 @@ def hub_identity(source: Source) -> str:
         version: Any = sorted({(file.relative_to(hub).as_posix(), content_hash(file)) for file in files})
     else:
         version = [hub, _commit(hub, source.revision)]
-    return _digest([version, source.name, source.split or "train"])
+    return fingerprint_of(version, source.name, source.split or "train")
 
 
 def _records(source: Source, skip: int, on_malformed: OnMalformed, field: str | None) -> Iterator[Record]:
@@ -86,7 +86,7 @@ def _commit(hub: str, revision: str | None) -> str:
     """Asked once, so that all of one preparation reads one version."""
     from huggingface_hub import HfApi
 
-    note = cache_folder() / _COMMITS / f"{_digest([hub, revision])}.json"
+    note = cache_folder() / _COMMITS / f"{fingerprint_of(hub, revision)}.json"
     try:
         with _explained(hub):
             commit = str(HfApi().dataset_info(hub, revision=revision, timeout=30).sha)
@@ -112,7 +112,3 @@ def _explained(hub: str) -> Iterator[None]:
             f"{hub}: cannot read this data set ({first_line(error)}). Check `hub`, `name`, `revision` and "
             "the connection; a gated or private one needs `hf auth login`."
         ) from None
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

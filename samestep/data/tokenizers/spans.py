@@ -58,9 +58,8 @@ def _find_cut(encode: Encoder, span: Span) -> tuple[int, str] | None:
     last = len(span.text) - _LOOKAHEAD
 
     # What ends a word does not depend on text far before it, so a little context is enough.
-    for word_end in list(_WORD_END.finditer(span.text, max(last - 16 * _LOOKAHEAD, _LOOKAHEAD), last))[
-        :-9:-1
-    ]:
+    word_ends = list(_WORD_END.finditer(span.text, max(last - 16 * _LOOKAHEAD, _LOOKAHEAD), last))
+    for word_end in reversed(word_ends[-8:]):
         cut = word_end.start()
         nearby = Span(span.text[cut - _LOOKAHEAD : cut + _LOOKAHEAD])
         if found := _first_that_holds(encode, nearby, [_LOOKAHEAD]):

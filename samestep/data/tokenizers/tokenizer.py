@@ -79,9 +79,6 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.encoder(text).tolist()
 
-    def encode_array(self, text: str) -> TokenIds:
-        return self.encoder(text)
-
     def spans(self, pieces: Iterable[str]) -> Iterator[Span]:
         """A document in short spans, whose ids join to those of the whole. An empty one has none."""
         return cut_into_spans(self.encoder, pieces)
