@@ -9,6 +9,7 @@ from samestep.model.anatomy import blocks_of, count_parameters
 from samestep.parallel.launch import Launch
 from samestep.parallel.split import Split
 from samestep.parallel.stages import balance
+from samestep.parallel.zero_config import buffer_sizes
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Shares:
     casts_weights: bool = False  # autocast keeps a half-precision copy of each matrix for the backward pass
 
 
+def block_size(model: PreTrainedModel) -> int:
+    """The parameters of the largest block."""
+    return max(map(count_parameters, blocks_of(model)[1] or [model]))
+
+
 def device_shares(
     recipe: Recipe, launch: Launch, split: Split, outline: PreTrainedModel, frozen: int
 ) -> Shares:
@@ -31,17 +37,21 @@ def device_shares(
     width, part = launch.dtype.itemsize, 1 / launch.processes
     half, blocks = width < 4, blocks_of(outline)[1]
     in_blocks, total = count_parameters(blocks), count_parameters(outline)
-    in_use = total - in_blocks + 2 * in_blocks / max(len(blocks), 1)  # all but the blocks, and two of those
+    outside, block = total - in_blocks, block_size(outline)
 
     if launch.name == "fsdp":
-        return Shares(frozen * part, 4 * part, 4 * part, 4 * part, gathered=in_use * (2 * width + 4))
+        gathered = (outside + 2 * block) * (2 * width + 4)  # weights, gradients, and these again in fp32
+        return Shares(frozen * part, 4 * part, 4 * part, 4 * part, gathered)
 
     if launch.name.startswith("zero"):
-        kept = 0 if launch.offload else 4 * part
+        kept, sizes = 0 if launch.offload else 4 * part, buffer_sizes(launch.deepspeed, block)
+        bucket = 2 * 4 * sizes["reduce_bucket_size"]  # one fills while another is reduced
         if launch.name == "zero3":
-            return Shares(width * part, width * part + kept, 4 * part + kept, kept, in_use * (2 * width + 4))
+            live = min(max(sizes["stage3_max_live_parameters"], sizes["stage3_max_reuse_distance"]), total)
+            gathered = outside * (2 * width + 4) + live * width + bucket
+            return Shares(width * part, width * part + kept, 4 * part + kept, kept, gathered)
         gradients = 4 + width * half if launch.name == "zero1" else 4 * part + kept
-        return Shares(width, width + kept, gradients, kept, gathered=in_use * width)
+        return Shares(width, width + kept, gradients, kept, outside * width + bucket)
 
     if launch.name == "pipeline":
         stages = balance(outline, launch.stages, recipe.data.seq_len)

@@ -18,6 +18,7 @@ from samestep.optim.muon import MuonAdamW, Sharing
 from samestep.optim.optimizer import build_optimizer, moments_of, set_rate, start_state
 from samestep.optim.scaling import LossScale
 from samestep.parallel.layout import Layout, Outcome, Slice
+from samestep.parallel.shares import block_size
 from samestep.parallel.zero_config import engine_config
 from samestep.parallel.zero_partitions import partitions_of, publish_masters
 
@@ -35,6 +36,7 @@ class Zero(Layout):
             rounds=self.split.rounds,
             processes=self.team.size,
             scale=self._scale(),
+            block=block_size(model),
         )
         try:
             deepspeed.init_distributed(verbose=False)

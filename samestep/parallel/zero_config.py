@@ -73,6 +73,21 @@ def precision_in(settings: Settings) -> str | None:
     return next((name for name in ("bf16", "fp16") if _get(settings, f"{name}.enabled")), None)
 
 
+def buffer_sizes(settings: Settings, block: int) -> dict[str, int]:
+    """In parameters, for a model with `block` of them in a block, unless the user's settings give them.
+
+    DeepSpeed's own defaults, here the ceilings, would leave all of a model under 500M whole on each process.
+    """
+    sizes = {
+        "reduce_bucket_size": min(block, 500_000_000),
+        "stage3_prefetch_bucket_size": min(block, 50_000_000),
+        "stage3_max_live_parameters": min(2 * block, 1_000_000_000),  # what prefetching may reach
+        "stage3_max_reuse_distance": min(block, 1_000_000_000),
+    }
+    given = settings.get("zero_optimization", {})
+    return {key: given.get(key, given.get(key.removeprefix("stage3_"), size)) for key, size in sizes.items()}
+
+
 def require_agreement(settings: Settings, recipe: Recipe, precision: str, device_type: str) -> None:
     """Refuse, by key, whatever would make DeepSpeed take another step than the recipe's."""
     if (stage := settings["zero_optimization"]["stage"]) not in (1, 2, 3):
@@ -105,6 +120,7 @@ def engine_config(
     rounds: int,
     processes: int,
     scale: float,
+    block: int,
 ) -> Settings:
     sizes = {
         "train_micro_batch_size_per_gpu": rows,
@@ -114,6 +130,10 @@ def engine_config(
     _require_equal(settings, sizes)
 
     config = copy.deepcopy({key: value for key, value in settings.items() if key != _SOURCE})
+    for key, size in buffer_sizes(settings, block).items():
+        config["zero_optimization"].pop(key.removeprefix("stage3_"), None)  # its other name
+        config["zero_optimization"][key] = size
+
     wishes = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     if precision == "fp16":
         wishes |= {"fp16.initial_scale_power": int(scale).bit_length() - 1}  # type: ignore[dict-item]
