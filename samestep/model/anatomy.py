@@ -20,6 +20,10 @@ def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def count_trained(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+
+
 def stored_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     """What a model's file holds: parameters, tied ones under their first name, and persistent buffers."""
     persistent = model.state_dict().keys()
@@ -45,4 +49,7 @@ def context_of(config: PreTrainedConfig) -> int | None:
 
 def aux_loss_weight(config: PreTrainedConfig) -> float:
     """The weight of a mixture-of-experts router's loss; 0 for a model with none."""
+    # The dense members of some families, such as Granite 4 and Jamba, keep the weight in their config.
+    if any(getattr(config, key, None) in (0, 1) for key in ("num_local_experts", "num_experts")):
+        return 0.0
     return getattr(config, "router_aux_loss_coef", None) or 0.0

@@ -38,6 +38,15 @@ def parameter_groups(outline: PreTrainedModel, optim: Optim) -> list[Group]:
     return [group for group in groups if group.names]
 
 
+def count_moments(outline: PreTrainedModel, optim: Optim) -> int:
+    """The numbers in the optimizer's state."""
+    return sum(
+        outline.get_parameter(name).numel() * len(group.state_keys)
+        for group in parameter_groups(outline, optim)
+        for name in group.names
+    )
+
+
 def _hidden_matrices(outline: PreTrainedModel, names: list[str]) -> dict[str, None]:
     prefix = f"{blocks_of(outline)[0]}."
     found = dict.fromkeys(

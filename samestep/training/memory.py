@@ -1,6 +1,5 @@
 """Estimating a device's memory, and choosing a micro-batch that fits it."""
 
-import math
 import os
 import resource
 import sys
@@ -12,10 +11,10 @@ import psutil
 import torch
 from torch import nn
 
-from samestep.model.anatomy import LINEAR, blocks_of, count_parameters
+from samestep.model.anatomy import LINEAR, blocks_of, count_parameters, count_trained
 from samestep.model.head import chunk_tokens
 from samestep.model.tuning import is_adapter
-from samestep.optim.groups import parameter_groups
+from samestep.optim.groups import count_moments
 from samestep.parallel.shares import device_shares
 from samestep.parallel.split import Split, split_step
 from samestep.training.job import Job
@@ -49,10 +48,7 @@ def estimate(job: Job, split: Split) -> Memory:
     outline, launch = job.blueprint.outline, job.launch
     shares = device_shares(job.recipe, launch, split, outline, job.frozen_dtype.itemsize)
 
-    sizes = {name: math.prod(shape) for name, shape in job.blueprint.trained_shapes.items()}
-    groups = parameter_groups(outline, job.recipe.optim)
-    moments = sum(sizes[name] * len(group.state_keys) for group in groups for name in group.names)
-    trained = sum(sizes.values())
+    trained, moments = count_trained(outline), count_moments(outline, job.recipe.optim)
     frozen = count_parameters(outline) - trained
 
     weights = trained * shares.weights + frozen * shares.frozen + shares.gathered

@@ -7,8 +7,8 @@ import torch
 
 from samestep.config import Overrides, RecipeLike, load_recipe
 from samestep.files import require_writable, user_path
-from samestep.model.anatomy import count_parameters
-from samestep.optim.groups import parameter_groups
+from samestep.model.anatomy import count_parameters, count_trained
+from samestep.optim.groups import count_moments
 from samestep.parallel.imagined import imagined_launch
 from samestep.publishing.hub import check_access
 from samestep.training.job import Job, open_job
@@ -30,9 +30,7 @@ class Plan:
     layout: str
     processes: int
     micro_batch_size: int
-    memory: dict[
-        str, int
-    ]  # on the fullest device: weights, gradients, optimizer, activations, runtime, total
+    memory: dict[str, int]  # the fullest device's weights, gradients, optimizer, activations, runtime, total
     device_memory: int
     disk: dict[str, int]  # checkpoint, model, and the total at the run's peak
     summary: list[tuple[str, str]]
@@ -81,7 +79,7 @@ def plan(
         steps=job.steps,
         epochs=job.epochs,
         parameters=count_parameters(job.blueprint.outline),
-        trained_parameters=sum(map(math.prod, job.blueprint.trained_shapes.values())),
+        trained_parameters=count_trained(job.blueprint.outline),
         layout=launch.name,
         processes=launch.processes,
         micro_batch_size=split.rows,
@@ -93,12 +91,9 @@ def plan(
 
 
 def _disk(job: Job) -> dict[str, int]:
-    shapes, settings = job.blueprint.trained_shapes, job.recipe.checkpoint
-    groups = parameter_groups(job.blueprint.outline, job.recipe.optim)
-    checkpoint = sum(
-        4 * math.prod(shapes[name]) * (1 + len(g.state_keys)) for g in groups for name in g.names
-    )
-    model = 4 * count_parameters(job.blueprint.outline)
+    outline, settings = job.blueprint.outline, job.recipe.checkpoint
+    checkpoint = 4 * (count_trained(outline) + count_moments(outline, job.recipe.optim))
+    model = 4 * count_parameters(outline)
 
     written = math.ceil(job.steps / (settings.every or job.steps)) + settings.every_epoch * int(job.epochs)
     if settings.keep:  # the oldest goes only once the new one is whole
