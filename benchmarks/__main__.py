@@ -58,6 +58,7 @@ def _parts(checkout: Path | None, repeats: int) -> dict[str, tuple[str | None, C
         "hellaswag": ("hellaswag_val_200.jsonl", lambda file: _hellaswag(file, repeats)),
         "scaling": (None, lambda _: scaling.measure(repeats)),
         "estimates": (None, lambda _: estimates.measure()),
+        "layouts": (None, lambda _: estimates.measure_layouts()),
     }
 
 

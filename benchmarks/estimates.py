@@ -26,32 +26,42 @@ SHAPES: dict[str, dict[str, Any]] = {
         "train": {"batch_tokens": 2048, "micro_batch_size": 8, "activation_checkpointing": True},
     },
 }
+# Two processes share this one, which is mostly weights and their state.
+_DEEP = {
+    "model": {"arch": "llama", "config": _WIDE | {"num_hidden_layers": 24}},
+    "data": {"seq_len": 128},
+    "train": {"batch_tokens": 512},
+}
+LAYOUTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "DDP": ("cpu_ddp", _DEEP),
+    "ZeRO-2": ("cpu_zero2", _DEEP),
+    "ZeRO-3": ("cpu_zero3", _DEEP),
+    "FSDP": ("cpu_fsdp", _DEEP),
+    "a pipeline": ("cpu_ddp", _DEEP | {"parallel": {"pipeline_stages": 2}}),
+}
 
 
 def measure() -> list[Row]:
-    rows = []
-    for name, recipe in SHAPES.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            run_dir = Path(scratch, "run")
-            keys = {
-                "data.train": write_tokens(Path(scratch, "data"), 100_000),
-                "train.steps": 2,
-                "eval.tokens": 0,
-            }
-            peak = samestep(recipe, run_dir, keys).facts["peak_memory_gib"]
-            words = [f"{key}={value}" for key, value in keys.items()]
-            output, _ = python(
-                "-m", "samestep", "plan", run_dir.with_suffix(".yaml"), *words, "--gpus", 0, "--json"
-            )
+    return [_compare(name, recipe) for name, recipe in SHAPES.items()]
 
-        planned = json.loads(output.splitlines()[-1])["memory"]["total"] / GIB
-        rows.append(
-            Row(
-                f"Plan: {name}",
-                f"measured: {peak:.2f} GiB",
-                f"{planned:.2f} GiB",
-                f"{planned / peak - 1:+.0%}",
-                "20%",
-            )
-        )
-    return rows
+
+def measure_layouts() -> list[Row]:
+    return [
+        _compare(f"Llama of 24 layers, {name} on two processes", recipe, layout)
+        for name, (layout, recipe) in LAYOUTS.items()
+    ]
+
+
+def _compare(name: str, recipe: dict[str, Any], layout: str | None = None) -> Row:
+    with tempfile.TemporaryDirectory() as scratch:
+        run_dir, data = Path(scratch, "run"), write_tokens(Path(scratch, "data"), 100_000)
+        keys = {"data.train": data, "train.steps": 2, "eval.tokens": 0}
+        peak = samestep(recipe, run_dir, keys, layout).facts["peak_memory_gib"]
+
+        words = [f"{key}={value}" for key, value in keys.items()]
+        words += ["--layout", layout] if layout else ["--gpus", "0"]
+        output, _ = python("-m", "samestep", "plan", run_dir.with_suffix(".yaml"), *words, "--json")
+
+    planned = json.loads(output.splitlines()[-1])["memory"]["total"] / GIB
+    error = f"{planned / peak - 1:+.0%}"
+    return Row(f"Plan: {name}", f"measured: {peak:.2f} GiB", f"{planned:.2f} GiB", error, "20%")

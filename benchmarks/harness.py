@@ -53,14 +53,18 @@ def python(*words: object, cwd: Path = ROOT) -> tuple[str, float]:
     return output, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GIB
 
 
-def samestep(recipe: str | dict[str, Any], run_dir: Path, overrides: Mapping[str, Any]) -> Run:
+def samestep(
+    recipe: str | dict[str, Any], run_dir: Path, overrides: Mapping[str, Any], layout: str | None = None
+) -> Run:
     """An ordinary `samestep train`, on the CPU unless told otherwise. The facts are its last metrics."""
+    config = ROOT / f"accelerate_configs/{layout}.yaml"
+    launcher = ["-m", "accelerate.commands.launch", "--config_file", config] if layout else []
     if isinstance(recipe, dict):
         (path := run_dir.with_suffix(".yaml")).write_text(json.dumps(recipe))
         recipe = str(path)
     keys = {"run_dir": run_dir, "train.device": "cpu", **overrides}
     words = [f"{key}={json.dumps(value, default=str)}" for key, value in keys.items()]
-    _, peak = python("-m", "samestep", "train", recipe, *words)
+    _, peak = python(*launcher, "-m", "samestep", "train", recipe, *words)
 
     lines = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
     seconds = [after["train_time"] - before["train_time"] for before, after in pairwise(lines)]
