@@ -12,6 +12,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 # Transformers builds no mask for an attention whose name it does not know. Under its own "sdpa", a
 # compiled model passes a dense mask, which the flash kernel cannot take.
 UNMASKED = "samestep"
+# These make a mask of their own out of the causal one, and without that would see later tokens.
+_NEED_THE_MASK = ("doge",)
 
 _FLEX_LEAST_HEAD_WIDTH = 16
 # On a CPU, a call for each example costs less than the masked square, unless they are very short.
@@ -24,6 +26,7 @@ def takes_masks(model: PreTrainedModel) -> bool:
     return bool(
         config._attn_implementation in ("sdpa", UNMASKED)
         and model._supports_attention_backend
+        and config.model_type not in _NEED_THE_MASK
         and config.get_text_config() is config
         and not getattr(config, "sliding_window", None)
         and not getattr(config, "attention_chunk_size", None)

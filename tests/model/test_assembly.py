@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from samestep.model.attention import block_mask, packing_mask
+from samestep.model.attention import block_mask, packing_mask, use_unmasked_attention
 from samestep.model.batch import Batch
 from samestep.parallel.launch import read_launch
 from samestep.training.job import open_job
+from tests.model.stock import stock_model
 from tests.tiny import tiny_recipe
 
 
@@ -55,6 +56,13 @@ def test_flex_attention_isolates_examples_as_the_dense_mask_does(text, arch):
             for mask in (block_mask(positions), packing_mask(model, positions))
         )
     torch.testing.assert_close(flex, dense, rtol=1e-4, atol=1e-4)
+
+
+def test_a_model_that_builds_on_the_causal_mask_keeps_it():
+    model, ids = stock_model("doge"), torch.arange(12)[None]
+    expected = model(ids).logits
+    use_unmasked_attention(model)
+    torch.testing.assert_close(model(ids).logits, expected)
 
 
 def test_gpt2_starts_as_its_paper_says_with_no_dropout_and_no_padding(text):
