@@ -49,7 +49,8 @@ def context_of(config: PreTrainedConfig) -> int | None:
 
 def aux_loss_weight(config: PreTrainedConfig) -> float:
     """The weight of a mixture-of-experts router's loss; 0 for a model with none."""
-    # The dense members of some families, such as Granite 4 and Jamba, keep the weight in their config.
-    if any(getattr(config, key, None) in (0, 1) for key in ("num_local_experts", "num_experts")):
+    # The dense members of some families, such as Granite 4, Jamba and Doge, keep the weight in their config.
+    counts = [getattr(config, key, None) for key in ("num_local_experts", "num_experts")]
+    if 0 in counts or 1 in counts or not getattr(config, "is_moe", True):
         return 0.0
     return getattr(config, "router_aux_loss_coef", None) or 0.0

@@ -94,10 +94,11 @@ def test_a_routers_loss_is_trained_and_logged_apart(tmp_path, text):
     assert curve(tmp_path / "again", "val_loss")[0] == pytest.approx(curve(tmp_path / "run", "val_loss")[-1])
 
 
-def test_a_dense_member_of_an_expert_family_has_no_routers_loss(tmp_path, text):
-    config = {"num_key_value_heads": 1, "num_experts": 0, "router_aux_loss_coef": 0.5}
+@pytest.mark.parametrize(("arch", "dense"), [("qwen3_moe", {"num_experts": 0}), ("doge", {"is_moe": False})])
+def test_a_dense_member_of_an_expert_family_has_no_routers_loss(tmp_path, text, arch, dense):
+    config = {"num_key_value_heads": 1, "router_aux_loss_coef": 0.5, **dense}
     keys = {f"model__config__{key}": value for key, value in config.items()}
-    recipe = tiny_recipe(tmp_path / "run", text, "qwen3_moe", **keys)
+    recipe = tiny_recipe(tmp_path / "run", text, arch, **keys)
     train(recipe)
 
     assert curve(recipe.run_dir, "aux_loss") == []
