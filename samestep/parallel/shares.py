@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedModel
 
 from samestep.config import Recipe
-from samestep.model.anatomy import blocks_of, count_parameters
+from samestep.model.anatomy import blocks_of, count_parameters, count_trained
 from samestep.parallel.launch import Launch
 from samestep.parallel.split import Split
 from samestep.parallel.stages import balance
@@ -48,8 +48,10 @@ def device_shares(
         bucket = 2 * 4 * sizes["reduce_bucket_size"]  # one fills while another is reduced
         if launch.name == "zero3":
             live = min(max(sizes["stage3_max_live_parameters"], sizes["stage3_max_reuse_distance"]), total)
-            gathered = outside * (2 * width + 4) + live * width + bucket
-            return Shares(width * part, width * part + kept, 4 * part + kept, kept, gathered)
+            largest = max(parameter.numel() for parameter in outline.parameters())
+            computing = largest * (width + 4) + live * width + bucket
+            updating = min(count_trained(outline) * kept, 4 * sizes["sub_group_size"])  # gradients, copied
+            return Shares(width * part, width * part + kept, 4 * part, kept, max(computing, updating))
         gradients = 4 + width * half if launch.name == "zero1" else 4 * part + kept
         return Shares(width, width + kept, gradients, kept, outside * width + bucket)
 

@@ -83,6 +83,7 @@ def buffer_sizes(settings: Settings, block: int) -> dict[str, int]:
         "stage3_prefetch_bucket_size": min(block, 50_000_000),
         "stage3_max_live_parameters": min(2 * block, 1_000_000_000),  # what prefetching may reach
         "stage3_max_reuse_distance": min(block, 1_000_000_000),
+        "sub_group_size": 1_000_000_000,
     }
     given = settings.get("zero_optimization", {})
     return {key: given.get(key, given.get(key.removeprefix("stage3_"), size)) for key, size in sizes.items()}
