@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 
 
 def is_main_process() -> bool:
@@ -30,6 +31,7 @@ def quiet_libraries() -> None:
     os.environ.setdefault("WANDB_SILENT", "true")
     # DeepSpeed logs to standard output, and sets its logger's level itself when another library imports it.
     logging.getLogger("DeepSpeed").addFilter(_is_error)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="deepspeed|torch.distributed")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

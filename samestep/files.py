@@ -11,10 +11,12 @@ from typing import Any
 
 from samestep.errors import InputError
 
+PathLike = str | os.PathLike[str]
+
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def user_path(name: str | os.PathLike[str]) -> Path:
+def user_path(name: PathLike) -> Path:
     """With a leading ~ expanded. As in a shell, a ~name that is no user's stays as it is written."""
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises there)
 

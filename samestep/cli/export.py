@@ -8,7 +8,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", required=True, help="a new folder for the model")
     parser.add_argument("--step", type=int, help="the checkpoint's step; by default the newest whole one")
     parser.add_argument(
-        "--base", metavar="MODEL", help="after bias or LoRA tuning: the base model, if it has moved"
+        "--base", metavar="MODEL", help="after tuning: the base model, if it is needed and has moved"
     )
 
 

@@ -40,10 +40,6 @@ class Launch:
         return offloads_optimizer(self.deepspeed)
 
     @property
-    def gathers_weights(self) -> bool:
-        return self.name in ("zero3", "fsdp")
-
-    @property
     def compiles_well(self) -> bool:
         """ZeRO-3 hooks every module inside a block, which breaks the compiler's graph at each."""
         return self.name != "zero3" and self.device_type != "mps"

@@ -4,6 +4,7 @@ from importlib import import_module
 
 from samestep.model.assembly import Assembly
 from samestep.optim.scaling import LossScale
+from samestep.parallel.allocator import keep_freed_memory, return_freed_memory
 from samestep.parallel.launch import Launch
 from samestep.parallel.layout import Layout
 from samestep.parallel.split import Split
@@ -19,6 +20,7 @@ _CLASSES = {
     "fsdp": ("fsdp", "Fsdp"),
     "pipeline": ("pipeline", "Pipeline"),
 }
+_GATHERING = ("zero3", "fsdp")
 
 
 def build_layout(
@@ -27,4 +29,11 @@ def build_layout(
     """`scale` is where an earlier part of the run left fp16's loss scale."""
     module, name = _CLASSES[launch.name]
     scale = (scale or LossScale()) if launch.precision == "fp16" else None
-    return getattr(import_module(f"samestep.parallel.{module}"), name)(assembly, launch, team, split, scale)
+    kind = getattr(import_module(f"samestep.parallel.{module}"), name)
+
+    if on_cpu := team.device.type == "cpu":
+        return_freed_memory()
+    layout = kind(assembly, launch, team, split, scale)
+    if on_cpu and launch.name not in _GATHERING:
+        keep_freed_memory()
+    return layout

@@ -1,5 +1,6 @@
 """One process, or DDP: every process holds the whole model."""
 
+import torch
 from torch import Tensor
 from torch.distributed import group
 from torch.nn.parallel import DistributedDataParallel
@@ -7,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from samestep.model.assembly import Assembly
 from samestep.optim.muon import Sharing
 from samestep.parallel.layout import owners
-from samestep.parallel.stepping import Stepping
+from samestep.parallel.stepping import Stepping, gradient_of
 
 
 class Replicated(Stepping):
@@ -24,3 +25,12 @@ class Replicated(Stepping):
         tensors: dict[str, Tensor] = {name: assembly.model.get_parameter(name) for name in shapes}
         owned = [name for name, owner in owners(shapes, self.team.size).items() if owner == self.team.rank]
         self._optimize(assembly, tensors, dict.fromkeys(owned), Sharing(group.WORLD if together else None))
+        self._clear_gradients()
+
+    def _clear_gradients(self) -> None:
+        # Accumulated gradients are there at the peak anyway. Made anew among a step's activations, they
+        # would break up a CPU's heap.
+        if self.split.rounds > 1 and self.team.device.type == "cpu":
+            torch._foreach_zero_([gradient_of(tensor) for tensor in self._tensors.values()])
+        else:
+            super()._clear_gradients()

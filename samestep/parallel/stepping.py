@@ -70,11 +70,14 @@ class Stepping(Layout):
             set_rate(self._optimizer, rate_factor)
             self._optimizer.step()
 
-        for tensor in self._tensors.values():
-            tensor.grad = None
+        self._clear_gradients()
         if self.loss_scale:
             self.loss_scale = self.loss_scale.after(overflow=not applied)
         return Outcome(loss, aux_loss, norm, applied)
+
+    def _clear_gradients(self) -> None:
+        for tensor in self._tensors.values():
+            tensor.grad = None
 
     def _finish_gradients(self) -> None:
         """Leave the step's whole gradient in the `grad` of the optimizer's tensors."""

@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from samestep.errors import InputError
-from samestep.files import replacing, require_writable, user_path
+from samestep.files import PathLike, replacing, require_writable, user_path
 from samestep.runs.folder import RunFolder, open_run
-
-PathLike = str | os.PathLike[str]
 
 X_KEYS = {"step": "step", "tokens": "tokens", "time": "train_time"}
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")

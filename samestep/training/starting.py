@@ -12,7 +12,6 @@ from samestep.parallel.scoring import LayoutScorer
 from samestep.parallel.split import Split, split_step
 from samestep.parallel.team import Team
 from samestep.runs.folder import RunFolder
-from samestep.training.allocator import tune_allocator
 from samestep.training.job import Job
 from samestep.training.memory import GIB, capacity_of, estimate, fitting_split
 from samestep.training.resuming import Start, load
@@ -58,8 +57,6 @@ def ready_layout(job: Job, team: Team, split: Split, start: Start) -> Layout:
     layout = build_layout(assembly, job.launch, team, split, start.loss_scale)
     if start.checkpoint:
         load(start.checkpoint, layout, start.progress().updates)
-    if team.device.type == "cpu":
-        tune_allocator(gathers_weights=job.launch.gathers_weights)
 
     scorer = LayoutScorer(layout, job.context)
     try:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from samestep.console import say, warn
 from samestep.errors import InputError, first_line
+from samestep.parallel.allocator import return_freed_memory
 from samestep.parallel.layout import Layout
 from samestep.parallel.scoring import LayoutScorer
 from samestep.publishing.hub import Uploader
@@ -59,6 +60,7 @@ def run_stint(
         except Stopped as stop:
             reason = str(stop)
 
+        return_freed_memory()
         checkpoint = saver.save(progress)
         if reason:
             team.on_main(lambda: set_status(run, record, "stopped", stopped_by=reason))

@@ -8,7 +8,7 @@ from samestep.config.data import Source
 from samestep.console import say
 from samestep.data.locking import locked
 from samestep.data.prepare.cache import alphabet_of
-from samestep.data.prepare.inputs import Input, PathLike, inputs_of, named_sources
+from samestep.data.prepare.inputs import Input, inputs_of, named_sources
 from samestep.data.prepare.writing import write_shards
 from samestep.data.reading import find_files
 from samestep.data.shards.folder import is_shard_file, open_shards
@@ -16,7 +16,7 @@ from samestep.data.shards.manifest import MANIFEST, PROGRESS, SHARD_TOKENS, Job
 from samestep.data.tokenizers import chars_tokenizer, load_tokenizer
 from samestep.data.workers import usable_cores
 from samestep.errors import InputError
-from samestep.files import require_writable, user_path
+from samestep.files import PathLike, require_writable, user_path
 
 
 @dataclass(frozen=True)

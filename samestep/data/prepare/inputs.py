@@ -12,8 +12,7 @@ from samestep.data.reading import content_hash, hub_documents, hub_identity, rea
 from samestep.data.shards.manifest import InputEntry
 from samestep.data.splits import document_splits
 from samestep.errors import InputError
-
-PathLike = str | os.PathLike[str]
+from samestep.files import PathLike
 
 _HUB_PREFIX = "hub:"
 

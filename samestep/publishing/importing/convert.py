@@ -10,14 +10,12 @@ from transformers import PreTrainedConfig
 from samestep.console import say
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
-from samestep.files import replacing, require_vacant, user_path
+from samestep.files import PathLike, replacing, require_vacant, user_path
 from samestep.publishing.importing.configured import as_configured
 from samestep.publishing.importing.matching import empty_model
 from samestep.publishing.importing.nanogpt import Gelu, as_gpt2
 from samestep.publishing.importing.saved import Tensors, read_saved
 from samestep.publishing.importing.vocabulary import find_tokenizer
-
-PathLike = str | os.PathLike[str]
 
 
 def import_checkpoint(
