@@ -22,6 +22,10 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def quiet_libraries() -> None:
     """Keep other libraries' advice and progress bars out of a command's output, unless the user set them."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

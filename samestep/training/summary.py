@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 
+from samestep.console import counted
 from samestep.model.anatomy import count_parameters
 from samestep.parallel.split import Split
 from samestep.training.job import Job
@@ -15,6 +16,7 @@ def summarise(job: Job, split: Split) -> list[tuple[str, str]]:
     optim, schedule = recipe.optim, recipe.schedule
     origin = f"from {recipe.model.pretrained}" if recipe.model.pretrained else "from scratch"
     rows, held_out = corpus.train.rows_per_epoch, sum(len(source) for source in corpus.val)
+    steps = f"{counted(job.steps, 'step')} of {recipe.train.batch_tokens:,} tokens"
     matrices = f", {optim.muon.lr:g} for the matrices" if optim.name == "muon" else ""
 
     return [
@@ -24,16 +26,16 @@ def summarise(job: Job, split: Split) -> list[tuple[str, str]]:
         ("tokenizer", f"{corpus.tokenizer.name}, {corpus.tokenizer.vocab_size:,} tokens"),
         (
             "data",
-            f"{rows:,} rows of {recipe.data.seq_len:,} tokens, {held_out:,} to validate",
+            f"{counted(rows, 'row')} of {recipe.data.seq_len:,} tokens, {held_out:,} to validate",
         ),
         *(("", note) for note in corpus.notes),
-        ("length", f"{job.steps:,} steps of {recipe.train.batch_tokens:,} tokens, {job.epochs:,.3g} epochs"),
+        ("length", f"{steps}, {job.epochs:,.3g} epochs"),
         (
             "optimizer",
             f"{optim.name} at {optim.lr:g}{matrices}, {schedule.name}, {schedule.warmup_steps} of warm-up",
         ),
         ("layout", f"{job.launch}{', compiled' if job.compiled else ''}"),
-        ("each step", f"{split.rounds * split.chunks} x {split.rows} rows on each process"),
+        ("each step", f"{split.rounds * split.chunks} x {counted(split.rows, 'row')} on each process"),
     ]
 
 

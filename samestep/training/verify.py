@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from samestep.config import Overrides, RecipeLike, load_recipe
-from samestep.console import say
+from samestep.console import counted, say
 from samestep.errors import InputError
 from samestep.model.anatomy import aux_loss_weight
 from samestep.model.blueprint import Blueprint
@@ -90,7 +90,7 @@ def verify(recipe: RecipeLike = None, overrides: Overrides = (), *, steps: int =
 
     with explaining(), joined(job.launch) as team:
         split = agreed_split(job, team, {})
-        say(f"Taking {steps} steps under {job.launch}, and then twice on one process.")
+        say(f"Taking {counted(steps, 'step')} under {job.launch}, and then twice on one process.")
         found = _trace(job, team, split, steps)
         expected, noisy = team.on_main(lambda: _references(job, team.alone(), split.rows, steps))
     return Verification(str(job.launch), _compare(found, expected, noisy, _floor(job.launch)))
