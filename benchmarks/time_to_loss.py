@@ -12,7 +12,7 @@ from benchmarks.harness import ROOT, Row, Run, alternate, median, nanogpt, pytho
 
 REFERENCE_LOSS = 1.898  # of nanoGPT's CPU command, over the whole validation split
 STEP_TOKENS = 768
-FULL_STEPS, SHORT_STEPS = 2000, 400
+FULL_STEPS, SHORT_STEPS = 2000, 350
 SEEDS = (1, 2, 3)  # the recipe was tuned on others, and on a slice of the training split
 
 _CPU_COMMAND = {"block_size": 64, "batch_size": 12, "n_layer": 4, "n_head": 4, "n_embd": 128, "beta2": 0.99}

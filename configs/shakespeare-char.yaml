@@ -1,5 +1,5 @@
 # nanoGPT's CPU model on Tiny Shakespeare's characters, trained with Muon.
-# With train.steps=400 it reaches the loss that nanoGPT has after 2,000.
+# With train.steps=350 it reaches the loss that nanoGPT has after 2,000.
 tokenizer: chars
 model:
   arch: gpt2
@@ -13,8 +13,9 @@ train: {steps: 2000, batch_tokens: 768}
 optim:
   name: muon
   lr: 0.02  # AdamW's, for the embeddings, norms and biases
+  betas: [0.8, 0.95]
   weight_decay: 0
-  muon: {lr: 0.03, momentum: 0.9, weight_decay: 0.04, iterations: 4}
-schedule: {name: wsd, decay_fraction: 0.65}
+  muon: {lr: 0.027, momentum: 0.85, weight_decay: 0.055, iterations: 3}
+schedule: {name: wsd, decay_fraction: 0.75}
 eval: {every: 500, tokens: 131072}  # the whole validation split
 samples: {prompts: ["ROMEO:"], every: 0, max_new_tokens: 200, temperature: 0.8}
