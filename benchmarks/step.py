@@ -50,6 +50,7 @@ class Shape:
         }
 
 
+_AT_ONCE = "samestep, all rows at once"
 _SMALL_TARGET = "2.2x in 0.4x"
 SMALL = Shape(
     "Step: 4 layers, width 128, 16 x 128", 4, 4, 128, 16, 128, 6,
@@ -84,6 +85,9 @@ def measure(shape: Shape, checkout: Path | None, repeats: int) -> list[Row]:
         contenders["Trainer"] = both(
             lambda compiled, out: peer("trainer", **sizes, compile=compiled, out=out)
         )
+        # samestep's own choice is two micro-batches, where the peers take all the rows at once.
+        at_once = {"train.compile": False, "train.micro_batch_size": shape.rows}
+        contenders[_AT_ONCE] = {"eager": lambda out: samestep(shape.recipe(data), out, at_once)}
         if checkout:
             contenders["nanoGPT"] = both(theirs)
         if "plain loop" in shape.targets:
@@ -108,7 +112,7 @@ def measure(shape: Shape, checkout: Path | None, repeats: int) -> list[Row]:
             f"{name}: {told[name]}",
             told["samestep"],
             f"{rate / theirs_rate:.2f}x in {peak / its_peak:.2f}x",
-            shape.targets[name],
+            shape.targets.get(name, ""),
         )
         for name, (theirs_rate, its_peak) in figures.items()
     ]

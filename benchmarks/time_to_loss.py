@@ -12,7 +12,7 @@ from benchmarks.harness import ROOT, Row, Run, alternate, median, nanogpt, pytho
 
 REFERENCE_LOSS = 1.898  # of nanoGPT's CPU command, over the whole validation split
 STEP_TOKENS = 768
-FULL_STEPS, SHORT_STEPS = 2000, 350
+FULL_STEPS, SHORT_STEPS = 2000, 400
 SEEDS = (1, 2, 3)  # the recipe was tuned on others, and on a slice of the training split
 
 _CPU_COMMAND = {"block_size": 64, "batch_size": 12, "n_layer": 4, "n_head": 4, "n_embd": 128, "beta2": 0.99}
@@ -49,7 +49,7 @@ def measure_losses(text: Path, checkout: Path | None) -> list[Row]:
         if checkout:
             tried = {
                 rate: _theirs(text, checkout, SHORT_STEPS, rate, 40, False, Path(scratch, f"theirs{rate}"))
-                for rate in (1e-3, 2e-3, 4e-3, 8e-3)
+                for rate in (2e-3, 4e-3, 8e-3, 1.6e-2)
             }
             rate = min(tried, key=lambda rate: tried[rate].facts["val_loss"])
             peer = f"nanoGPT, its schedule fitted to them (rate {rate:g}): {_mean_loss([tried[rate]])}"

@@ -1,5 +1,5 @@
 # nanoGPT's CPU model on Tiny Shakespeare's characters, trained with Muon.
-# With train.steps=350 it reaches the loss that nanoGPT has after 2,000.
+# With train.steps=400 it reaches the loss that nanoGPT has after 2,000.
 tokenizer: chars
 model:
   arch: gpt2

@@ -1,5 +1,6 @@
 """Muon for the blocks' matrices and AdamW for the rest, as one optimizer that works on shards too."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from samestep.config.training import Muon
 from samestep.optim.orthogonal import Form
 
-BATCH_NUMEL = 1 << 27  # of the weights orthogonalised together, which bounds the memory that takes
+BATCH_NUMEL = 1 << 25  # of the weights that a process orthogonalises together, or one weight if that is more
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,14 @@ class Sharing:
 
     group: dist.ProcessGroup | None = None  # None for a process that is alone
     sharded: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.group.size() if self.group else 1
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank() if self.group else 0
 
 
 class MuonAdamW(torch.optim.AdamW):
@@ -74,13 +83,31 @@ class MuonAdamW(torch.optim.AdamW):
             torch._foreach_mul_(tensors, 1 - lr * group["weight_decay"])
 
         for form, batch in self._batches(tensors):
-            updates = tensors[0].new_zeros(len(batch), form.numel)
-            for update, (tensor, span) in zip(updates, batch, strict=True):
-                update.narrow(0, span.start, span.length).copy_(_held(tensor.grad, span))
+            self._update(form, batch, lr)
 
-            updates = self._orthogonalised(form, updates)
-            for update, (tensor, span) in zip(updates, batch, strict=True):
-                _held(tensor, span).sub_(update.narrow(0, span.start, span.length), alpha=lr)
+    def _update(self, form: Form, batch: list[tuple[Any, Span]], lr: float) -> None:
+        """The processes take the weights in turn. Each holds whole only its own, and one in passing."""
+        sharing, like = self.sharing, batch[0][0]
+        mine = like.new_zeros(len(batch[sharing.rank :: sharing.size]), form.numel)
+        passing = like.new_empty(form.numel if sharing.size > 1 else 0)
+
+        for index, (tensor, span) in enumerate(batch):
+            turn, worker = divmod(index, sharing.size)
+            if worker == sharing.rank or sharing.sharded:
+                whole = mine[turn] if worker == sharing.rank else passing.zero_()
+                whole.narrow(0, span.start, span.length).copy_(_held(tensor.grad, span))
+                if sharing.sharded:  # adding zeros is exact, so this sum only moves numbers
+                    dist.reduce(whole, group=sharing.group, group_dst=worker)
+
+        if len(mine):
+            mine = form.orthogonalised(mine, self._settings.iterations, self._dtype).contiguous()
+
+        for index, (tensor, span) in enumerate(batch):
+            turn, worker = divmod(index, sharing.size)
+            whole = mine[turn] if worker == sharing.rank else passing
+            if sharing.size > 1:
+                dist.broadcast(whole, group=sharing.group, group_src=worker)
+            _held(tensor, span).sub_(whole.narrow(0, span.start, span.length), alpha=lr)
 
     def _batches(self, tensors: list[Tensor]) -> Iterator[tuple[Form, list[tuple[Any, Span]]]]:
         """Weights of one form, in the same order on every process."""
@@ -89,25 +116,16 @@ class MuonAdamW(torch.optim.AdamW):
             for span in self.spans_of(tensor):
                 alike.setdefault(self._forms[span.name], []).append((tensor, span))
 
-        workers = self.sharing.group.size() if self.sharing.group else 1
         for form, weights in alike.items():
-            size = max(BATCH_NUMEL // form.numel // workers, 1) * workers
+            size = max(BATCH_NUMEL // form.numel, 1) * self.sharing.size
             for first in range(0, len(weights), size):
                 yield form, weights[first : first + size]
 
-    def _orthogonalised(self, form: Form, updates: Tensor) -> Tensor:
-        group, iterations = self.sharing.group, self._settings.iterations
-        if group is None or group.size() == 1:
-            return form.orthogonalised(updates, iterations, self._dtype)
 
-        # Adding zeros is exact, so these sums only move numbers between the processes.
-        if self.sharing.sharded:
-            dist.all_reduce(updates, group=group)
-        mine, results = slice(group.rank(), None, group.size()), torch.zeros_like(updates)
-        if len(updates[mine]):
-            results[mine] = form.orthogonalised(updates[mine].contiguous(), iterations, self._dtype)
-        dist.all_reduce(results, group=group)
-        return results
+def scratch_bytes(sizes: list[int]) -> int:
+    """About what a step takes in passing, for weights of these sizes: a batch, and three copies of it."""
+    batches = (size * min(count, max(BATCH_NUMEL // size, 1)) for size, count in Counter(sizes).items())
+    return 4 * 4 * max(batches, default=0)
 
 
 def _held(tensor: Tensor, span: Span) -> Tensor:

@@ -14,7 +14,8 @@ from torch import nn
 from samestep.model.anatomy import LINEAR, blocks_of, count_parameters, count_trained
 from samestep.model.head import chunk_tokens
 from samestep.model.tuning import is_adapter
-from samestep.optim.groups import count_moments
+from samestep.optim.groups import count_moments, parameter_groups
+from samestep.optim.muon import scratch_bytes
 from samestep.parallel.shares import device_shares
 from samestep.parallel.split import Split, split_step
 from samestep.training.job import Job
@@ -57,6 +58,7 @@ def estimate(job: Job, split: Split) -> Memory:
 
     tokens = split.rows * job.recipe.data.seq_len
     activations = tokens * _block_bytes_per_token(job) * shares.activations + _head_bytes(job, tokens)
+    activations = max(activations, _update_bytes(job))  # they are gone by the update
     parts = weights, trained * shares.gradients, moments * shares.moment, activations
     return Memory(*map(round, parts), RUNTIME_BYTES[launch.device_type])  # type: ignore[call-arg]
 
@@ -113,6 +115,14 @@ def _kept_numbers(block: nn.Module, experts: int) -> int:
         if isinstance(layer, LINEAR) and not is_adapter(f"{name}."):
             kept += sum(layer.weight.shape) + (max(layer.weight.shape) if "gate_proj" in name else 0)
     return kept + experts * sum(sum(p.shape[1:]) for p in block.parameters() if p.ndim == 3)
+
+
+def _update_bytes(job: Job) -> int:
+    outline = job.blueprint.outline
+    names = [
+        name for group in parameter_groups(outline, job.recipe.optim) if group.muon for name in group.names
+    ]
+    return scratch_bytes([outline.get_parameter(name).numel() for name in names])
 
 
 def _head_bytes(job: Job, tokens: int) -> float:
