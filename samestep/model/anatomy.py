@@ -47,6 +47,10 @@ def context_of(config: PreTrainedConfig) -> int | None:
     return limit if limit and limit > 0 else None
 
 
+def has_experts(model: nn.Module) -> bool:
+    return any("expert" in name or "moe" in name for name, _ in model.named_parameters())
+
+
 def aux_loss_weight(config: PreTrainedConfig) -> float:
     """The weight of a mixture-of-experts router's loss; 0 for a model with none."""
     # The dense members of some families, such as Granite 4, Jamba and Doge, keep the weight in their config.

@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from samestep.errors import InputError
+from samestep.model.anatomy import has_experts
 from samestep.model.scorer import Scorer
 
 _LENGTH = 16
@@ -20,7 +21,7 @@ _ROUNDING_MARGIN = 4
 
 def require_sound_attention(scorer: Scorer, outline: PreTrainedModel, *, packed: bool) -> None:
     """Change some tokens, and refuse the model if losses move that cannot depend on them."""
-    has_experts = any("expert" in name or "moe" in name for name, _ in outline.named_parameters())
+    routed = has_experts(outline)
     kind, length = outline.config.model_type, min(_LENGTH, scorer.context or _LENGTH)
     half, rows = length // 2, (torch.arange(length) % 2).repeat(len(_FILLINGS), 1)
     fillings = torch.tensor(_FILLINGS)
@@ -30,9 +31,7 @@ def require_sound_attention(scorer: Scorer, outline: PreTrainedModel, *, packed:
         calls[0][:, changed], calls[1][:, changed] = fillings[:, None], 1 - fillings[:, None]
         before, after = (scorer.token_losses(ids, rows, positions)[:, watched] for ids in calls)
 
-        rounding = (
-            _spread(torch.cat([before, after]), torch.cat([fillings, 1 - fillings])) if has_experts else 0
-        )
+        rounding = _spread(torch.cat([before, after]), torch.cat([fillings, 1 - fillings])) if routed else 0
         tolerance = _TOLERANCE + _ROUNDING_MARGIN * rounding
         return not torch.allclose(before, after, rtol=0, atol=tolerance, equal_nan=True)
 

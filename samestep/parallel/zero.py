@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from io import StringIO
 from typing import Any
 
 import torch
@@ -39,7 +41,8 @@ class Zero(Layout):
             block=block_size(model),
         )
         try:
-            deepspeed.init_distributed(verbose=False)
+            with redirect_stdout(StringIO()):  # it reports each op that it loads
+                deepspeed.init_distributed(verbose=False)
             deepspeed.DeepSpeedConfig(config)
         except (ValueError, AssertionError) as error:
             raise InputError(f"DeepSpeed refuses its config: {' '.join(str(error).split())[:300]}") from None
@@ -92,6 +95,7 @@ class Zero(Layout):
         if (
             f"zero{engine.zero_optimization_stage()}" != self.launch.name
             or engine.dp_world_size != self.team.size
+            or engine.optimizer.optimizer is not self._optimizer
         ):
             raise RuntimeError(f"DeepSpeed did not start as {self.launch}")
         return engine

@@ -14,17 +14,26 @@ Settings = dict[str, Any]
 
 _SOURCE = "samestep_source"  # the file that the settings came from, for messages
 _ONE_SOURCE = "The recipe is the one source of"
-_CHANGE_THE_STEP = (
-    "amp.enabled",
-    "torch_autocast.enabled",
-    "tensor_parallel",
-    "bf16.bf16_master_weights_and_grads",
-    "bf16.bf16_optimizer_states",
-    "fp16.fp16_master_weights_and_grads",
-    "zero_optimization.zenflow",
-    "zero_optimization.zero_quantized_weights",
-    "zero_optimization.zero_quantized_gradients",
-)
+# At any value but this, each changes the step, or puts the optimizer's state where no checkpoint reaches it.
+_FIXED = {
+    "amp.enabled": False,
+    "torch_autocast.enabled": False,
+    "tensor_parallel": {},
+    "expert_parallel.enabled": False,
+    "data_efficiency.enabled": False,
+    "gradient_allreduce_op": "mean",
+    "managed_gradient_accumulation": True,
+    "bf16.bf16_master_weights_and_grads": False,
+    "bf16.bf16_optimizer_states": False,
+    "fp16.fp16_master_weights_and_grads": False,
+    "zero_optimization.reflow": None,
+    "zero_optimization.zenflow": None,
+    "zero_optimization.offload_optimizer.ratio": 1,
+    "zero_optimization.offload_optimizer.super_offload": False,
+    "zero_optimization.zero_quantized_weights": False,
+    "zero_optimization.zero_quantized_nontrainable_weights": False,
+    "zero_optimization.zero_quantized_gradients": False,
+}
 _VARIABLES = {
     "deepspeed_config_file": "DEEPSPEED_CONFIG_FILE",
     "zero_stage": "DEEPSPEED_ZERO_STAGE",
@@ -98,8 +107,8 @@ def require_agreement(settings: Settings, recipe: Recipe, precision: str, device
     for key, owner in [("optimizer", "optim"), ("scheduler", "schedule")]:
         if key in settings:
             raise _conflict(settings, key, f"remove it. {_ONE_SOURCE} the {key}, in its `{owner}` keys.")
-    for key in _CHANGE_THE_STEP:
-        if _get(settings, key):
+    for key, value in _FIXED.items():
+        if _get(settings, key) not in (None, value):
             raise _conflict(settings, key, "not supported, since it changes the step. Remove it.")
     for key in ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"):
         if _get(settings, key) == "nvme":

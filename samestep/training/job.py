@@ -12,7 +12,7 @@ from samestep.data.corpus import Corpus, open_corpus
 from samestep.data.tokenizers import warn_if_overruled
 from samestep.errors import InputError
 from samestep.evaluation.during_training import Evaluator
-from samestep.model.anatomy import aux_loss_weight, context_of
+from samestep.model.anatomy import context_of, has_experts
 from samestep.model.assembly import Assembly, Compute
 from samestep.model.blueprint import Blueprint
 from samestep.model.configuration import model_config, require_known_keys
@@ -56,7 +56,7 @@ class Job:
         launch, settings = self.launch, self.recipe.train
         if settings.compile != "auto":
             return settings.compile
-        if not launch.compiles_well or aux_loss_weight(self.blueprint.config):  # routing has changing shapes
+        if not launch.compiles_well or has_experts(self.blueprint.outline):  # routing has changing shapes
             return False
         flops = flops_per_token(self.blueprint.outline, self.recipe.data.seq_len) * settings.batch_tokens
         worthwhile = flops * self.steps / launch.processes > WORTH_COMPILING_FLOPS[launch.device_type]

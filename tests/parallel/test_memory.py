@@ -16,30 +16,31 @@ DEEP = {"n_layer": 24, "n_head": 8, "n_embd": 768, "n_positions": 16, "vocab_siz
 DEEP_BYTES = 4 * 12 * 24 * 768**2
 
 
-@pytest.mark.parametrize(
-    ("config", "stages", "pretrained"),
-    [("cpu_zero3", 1, True), ("cpu_fsdp", 1, False), ("cpu_ddp", 2, True)],
-    ids=["zero3", "fsdp", "pipeline"],
-)
-def test_no_process_grows_by_the_whole_model(tmp_path, text, config, stages, pretrained):
-    """Only biases train, so the frozen weights are nearly all that there is to hold."""
-    model = {"model__config": DEEP}
-    if pretrained:
-        GPT2LMHeadModel(GPT2Config(**DEEP)).save_pretrained(tmp_path / "base")
-        model = {"model__pretrained": tmp_path / "base"}
-    keys = {
-        "tuning__method": "bias",
-        "parallel__pipeline_stages": stages,
-        "train": {"batch_tokens": 32, "micro_batch_size": 1, "stop_at_step": 2},
-        "eval__tokens": 16,
-    }
-    recipe_file(tiny_recipe(tmp_path / "tiny", text, **keys), tmp_path / "tiny.yaml")
-    recipe_file(tiny_recipe(tmp_path / "deep", text, **keys | model), tmp_path / "deep.yaml")
+def growths(folder, text, config, model, stop=2, **keys):
+    """What training adds to each process's peak, in copies of the weights."""
+    keys |= {"train": {"batch_tokens": 32, "micro_batch_size": 1, "stop_at_step": stop}, "eval__tokens": 16}
+    recipe_file(tiny_recipe(folder / "tiny", text, **keys), folder / "tiny.yaml")
+    recipe_file(tiny_recipe(folder / "deep", text, **keys | model), folder / "deep.yaml")
 
-    done = launch(config, "-m", "tests.parallel.test_memory", tmp_path)
+    done = launch(config, "-m", "tests.parallel.test_memory", folder)
     assert done.returncode == 0, done.stderr[-6000:]
-    first, second = (int(path.read_text()) for path in tmp_path.glob("growth-*"))
-    assert 0.4 * DEEP_BYTES < min(first, second) <= max(first, second) < 0.9 * DEEP_BYTES
+    return [int((folder / f"growth-{rank}").read_text()) / DEEP_BYTES for rank in range(2)]
+
+
+@pytest.mark.parametrize(("config", "stages"), [("cpu_zero3", 1), ("cpu_fsdp", 1), ("cpu_ddp", 2)])
+def test_no_process_grows_by_the_whole_model(tmp_path, text, config, stages):
+    """Only biases train, so the frozen weights are nearly all that there is to hold."""
+    GPT2LMHeadModel(GPT2Config(**DEEP)).save_pretrained(tmp_path / "base")
+    model = {"model__pretrained": tmp_path / "base"}
+    found = growths(tmp_path, text, config, model, tuning__method="bias", parallel__pipeline_stages=stages)
+    assert all(0.4 < growth < 0.9 for growth in found), found
+
+
+def test_saving_and_loading_add_little_to_a_share_of_the_state(tmp_path, text):
+    """Half of the weights, of their gradients and of two moments make two copies of the weights."""
+    for stop in (1, 2):  # the second resumes
+        found = growths(tmp_path, text, "cpu_fsdp", {"model__config": DEEP}, stop)
+        assert all(1.8 < growth < 2.5 for growth in found), found
 
 
 if __name__ == "__main__":

@@ -99,10 +99,11 @@ def test_a_signal_to_one_rank_during_an_evaluation_stops_all(started, tmp_path):
     assert curve(running.run, "val_loss") == []
 
 
-def test_sigterm_to_the_launcher_saves(started):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
+def test_a_signal_to_the_launcher_saves(started, number):
     running = started("cpu_ddp", parallel__pipeline_stages=2)
     running.wait_for_step(2)
-    running.process.terminate()
+    running.process.send_signal(number)
     running.ended()
     running.assert_saved()
     assert "stage 1: head, blocks" in running.log.read_text()

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from samestep import InputError, train
 from samestep.cli import main
-from tests.launching import launch, recipe_file
+from tests.launching import launch, launch_command, recipe_file
 from tests.tiny import tiny_recipe
 
 LEAKY = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
@@ -89,6 +90,12 @@ def test_a_gpu_layout_is_refused_where_there_is_none(tmp_path, text):
         ({"communication_data_type": "bf16"}, "communication_data_type"),
         ({"bf16": {"enabled": True}}, "bf16.enabled"),
         ({"zero_optimization": {"stage": 0}}, "zero_optimization.stage"),
+        ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op"),
+        ({"zero_optimization": {"reflow": {}}}, "zero_optimization.reflow"),
+        (
+            {"zero_optimization": {"offload_optimizer": {"device": "cpu", "ratio": 0.0}}},
+            "zero_optimization.offload_optimizer.ratio",
+        ),
     ],
 )
 def test_a_deepspeed_file_that_conflicts_is_refused_by_key(tmp_path, text, monkeypatch, settings, key):
@@ -100,13 +107,50 @@ def test_a_deepspeed_file_that_conflicts_is_refused_by_key(tmp_path, text, monke
         train(tiny_recipe(tmp_path / "run", text, train__precision="fp32"))
 
 
-def test_a_full_disk_ends_the_run_with_the_cause(tmp_path, text):
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, "fsdp_version: samestep runs FSDP2"),
+        (
+            {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": "cpu"},
+            "optim.name: muon cannot be offloaded.*FSDP",
+        ),
+    ],
+)
+def test_a_layout_that_cannot_take_the_step_is_refused(tmp_path, text, monkeypatch, variables, message):
+    if "ACCELERATE_USE_DEEPSPEED" in variables:
+        pytest.importorskip("deepspeed")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match=message):
+        train(tiny_recipe(tmp_path / "run", text, optim__name="muon"))
+
+
+def test_zero_without_deepspeed_names_the_install_command(tmp_path, text, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    with pytest.raises(InputError, match=r"pip install 'samestep\[deepspeed\]'"):
+        train(tiny_recipe(tmp_path / "run", text))
+
+
+def test_a_launcher_that_starts_too_few_processes_is_refused(tmp_path, text):
+    recipe = recipe_file(tiny_recipe(tmp_path / "run", text), tmp_path / "recipe.yaml")
+    (tmp_path / "layout.yaml").write_text("distributed_type: MULTI_CPU\nnum_processes: 2\nuse_cpu: true\n")
+    done = launch(tmp_path / "layout.yaml", "-m", "samestep", "train", recipe)
+    assert done.returncode != 0
+    assert "error: num_processes: the config asks for 2, but the launcher started 1" in done.stderr
+
+
+@pytest.mark.parametrize("layout", [None, "cpu_fsdp"])
+def test_a_full_disk_ends_the_run_with_the_cause(tmp_path, text, layout):
     recipe = recipe_file(tiny_recipe(tmp_path / "run", text, checkpoint__every=1), tmp_path / "recipe.yaml")
     train(recipe, ["train.stop_at_step=1"])
-    limited = ["bash", "-c", 'ulimit -f 100; exec samestep train "$0" checkpoint.background=true', recipe]
-    done = subprocess.run(limited, capture_output=True, text=True, check=False)
+    words = ["-m", "samestep", "train", recipe, "checkpoint.background=true"]
+    command = launch_command(layout, *words) if layout else [sys.executable, *words]
+    limited = ["bash", "-c", 'ulimit -f 60; exec "$@"', "limited", *command]
+    done = subprocess.run(limited, capture_output=True, text=True, timeout=300, check=False)
 
     assert done.returncode == 1
     assert "step-00000002: File too large" in done.stderr
-    assert "Traceback" not in done.stderr
+    assert layout or "Traceback" not in done.stderr  # the launcher adds one of its own
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-00000001"]
