@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +47,11 @@ def measure() -> list[Row]:
 
 
 def measure_layouts() -> list[Row]:
+    """ZeRO's rows need the `deepspeed` extra."""
     return [
         _compare(f"Llama of 24 layers, {name} on two processes", recipe, layout)
         for name, (layout, recipe) in LAYOUTS.items()
+        if "zero" not in layout or find_spec("deepspeed")
     ]
 
 
