@@ -117,15 +117,20 @@ class MuonAdamW(torch.optim.AdamW):
                 alike.setdefault(self._forms[span.name], []).append((tensor, span))
 
         for form, weights in alike.items():
-            size = max(BATCH_NUMEL // form.numel, 1) * self.sharing.size
+            size = _together(form.numel) * self.sharing.size
             for first in range(0, len(weights), size):
                 yield form, weights[first : first + size]
 
 
 def scratch_bytes(sizes: list[int]) -> int:
     """About what a step takes in passing, for weights of these sizes: a batch, and three copies of it."""
-    batches = (size * min(count, max(BATCH_NUMEL // size, 1)) for size, count in Counter(sizes).items())
+    batches = (size * min(count, _together(size)) for size, count in Counter(sizes).items())
     return 4 * 4 * max(batches, default=0)
+
+
+def _together(numel: int) -> int:
+    """How many weights of this size a process orthogonalises at once."""
+    return max(BATCH_NUMEL // numel, 1)
 
 
 def _held(tensor: Tensor, span: Span) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from samestep.config import Recipe
+from samestep.console import counted
 from samestep.errors import InputError
 from samestep.optim.kernels import import_deepspeed
 from samestep.parallel.launcher import Launcher, environment_flag, find_launcher
@@ -136,7 +137,7 @@ def _device_type(recipe: Recipe, config: dict[str, Any], name: str) -> str:
 
     if device == "cuda" and (wanted := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > gpus:
         raise InputError(
-            f"this launch needs {wanted} GPU{'s' * (wanted > 1)} on this machine, which has {gpus}. Lower "
+            f"this launch needs {counted(wanted, 'GPU')} on this machine, which has {gpus}. Lower "
             "--num_processes, or run on the CPU with train.device=cpu or a cpu_* layout."
         )
     if device == "mps" and (name != "single" or not torch.backends.mps.is_available()):

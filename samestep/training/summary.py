@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from samestep.console import counted
-from samestep.model.anatomy import count_parameters
+from samestep.model.anatomy import count_parameters, count_trained
 from samestep.parallel.split import Split
 from samestep.training.job import Job
 
@@ -46,7 +46,7 @@ def aligned(entries: list[tuple[str, str]]) -> str:
 
 def _parameters(job: Job) -> str:
     shapes = job.blueprint.trained_shapes.values()
-    total, trained = count_parameters(job.blueprint.outline), sum(map(math.prod, shapes))
+    total, trained = count_parameters(job.blueprint.outline), count_trained(job.blueprint.outline)
     matrices = sum(math.prod(shape) for shape in shapes if len(shape) >= 2)
     which = "all train" if trained == total else f"{trained:,} train ({trained / total:.2%})"
     return f"{total:,}; {which}: {matrices:,} in matrices, {trained - matrices:,} without weight decay"
