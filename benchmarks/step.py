@@ -37,7 +37,7 @@ class Shape:
 
     @property
     def flops_per_token(self) -> int:
-        """Of the products. Causal attention is counted as the half that it needs."""
+        """Of the matmuls. Causal attention is counted as the half that it needs."""
         weights = 12 * self.layers * self.width**2 + 50257 * self.width
         return 6 * weights + 6 * self.layers * self.width * self.seq_len
 
@@ -65,11 +65,11 @@ def measure(shape: Shape, checkout: Path | None, repeats: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         data = write_tokens(Path(scratch), 100_000)
         sizes = {"config": shape.config, "rows": shape.rows, "seq_len": shape.seq_len, "steps": shape.steps}
-        product_rates = []
+        matmul_rates = []
 
         def ours(compiled: bool, out: Path) -> Run:
             if shape is LARGE:
-                product_rates.append(2 * 2048 * 768 * 3072 / peer("product").steady_seconds)
+                matmul_rates.append(2 * 2048 * 768 * 3072 / peer("matmul").steady_seconds)
             return samestep(shape.recipe(data), out, {"train.compile": compiled})
 
         def theirs(compiled: bool, out: Path) -> Run:
@@ -117,7 +117,7 @@ def measure(shape: Shape, checkout: Path | None, repeats: int) -> list[Row]:
         for name, (theirs_rate, its_peak) in figures.items()
     ]
     if shape is LARGE:
-        most, reached = statistics.median(product_rates), rate * shape.flops_per_token
-        product = f"one product: {most / 1e9:.0f} GFLOP/s"
-        rows.append(Row(shape.label, product, f"{reached / 1e9:.0f} GFLOP/s", f"{reached / most:.0%}", "85%"))
+        most, reached = statistics.median(matmul_rates), rate * shape.flops_per_token
+        matmul = f"one matmul: {most / 1e9:.0f} GFLOP/s"
+        rows.append(Row(shape.label, matmul, f"{reached / 1e9:.0f} GFLOP/s", f"{reached / most:.0%}", "85%"))
     return rows

@@ -7,20 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from samestep.checkpoint.export import export
     from samestep.config import Recipe, load_recipe, recipes
+    from samestep.convert import import_checkpoint
     from samestep.data.inspection import inspect
     from samestep.data.prepare import prepare
     from samestep.data.tokenizers.training import train_tokenizer
     from samestep.errors import InputError, TrainingError
     from samestep.evaluation.evaluate import evaluate
-    from samestep.evaluation.generate import chat, generate
+    from samestep.inference.generate import chat, generate
+    from samestep.planning.plan import plan
+    from samestep.planning.verify import verify
     from samestep.publishing.hub import push
-    from samestep.publishing.importing import import_checkpoint
     from samestep.publishing.plot import plot
-    from samestep.runs.export import export
-    from samestep.training.plan import plan
     from samestep.training.run import train
-    from samestep.training.verify import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,21 +48,21 @@ _HOMES = {
     "InputError": "errors",
     "Recipe": "config",
     "TrainingError": "errors",
-    "chat": "evaluation.generate",
+    "chat": "inference.generate",
     "evaluate": "evaluation.evaluate",
-    "export": "runs.export",
-    "generate": "evaluation.generate",
-    "import_checkpoint": "publishing.importing",
+    "export": "checkpoint.export",
+    "generate": "inference.generate",
+    "import_checkpoint": "convert",
     "inspect": "data.inspection",
     "load_recipe": "config",
-    "plan": "training.plan",
+    "plan": "planning.plan",
     "plot": "publishing.plot",
     "prepare": "data.prepare",
     "push": "publishing.hub",
     "recipes": "config",
     "train": "training.run",
     "train_tokenizer": "data.tokenizers.training",
-    "verify": "training.verify",
+    "verify": "planning.verify",
 }
 
 

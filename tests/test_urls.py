@@ -9,9 +9,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import samestep
+from samestep.checkpoint.run_folder import open_run
 from samestep.cli import main
 from samestep.files import require_writable, user_path
-from samestep.runs.folder import open_run
 
 URL = "s3://bucket/x"
 RUN = Path(__file__).parent / "fixtures" / "run-v1"

@@ -44,7 +44,7 @@ def _describe(device: str) -> dict[str, Any]:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     from samestep import train  # noqa: F401 (a package that is missing shows here, and not in every part)
-    from samestep.training.arithmetic import peak_tokens_per_s
+    from samestep.model.flops import peak_tokens_per_s
 
     with torch.device("meta"):
         model = GPT2LMHeadModel(GPT2Config())

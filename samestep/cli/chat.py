@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from samestep.evaluation.generate import chat
+    from samestep.inference.generate import chat
 
     conversation = chat(args.model, **model_options(args), **sampling_options(args))
     interactive = sys.stdin.isatty()

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from samestep.checkpoint.export import export
     from samestep.console import say
-    from samestep.runs.export import export
 
     say(f"Wrote {export(args.run_dir, args.out, step=args.step, base=args.base, dtype=args.dtype)}")

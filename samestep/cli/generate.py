@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from samestep.evaluation.generate import generate
+    from samestep.inference.generate import generate
 
     options = model_options(args) | sampling_options(args)
     generate(args.model, args.prompt, raw=args.raw, on_text=show, echo=True, **options)

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from samestep.training.plan import plan
+    from samestep.planning.plan import plan
 
     found = plan(*recipe_and_overrides(args), layout=args.layout, gpus=args.gpus, gpu_memory=args.gpu_memory)
     facts = {key: value for key, value in dataclasses.asdict(found).items() if key != "summary"}

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from samestep.cli import FAILED
     from samestep.console import is_main_process
-    from samestep.training.verify import verify
+    from samestep.planning.verify import verify
 
     found = verify(*recipe_and_overrides(args), steps=args.steps)
     if not is_main_process():

@@ -1,1 +1,1 @@
-"""Validation loss, HellaSwag and samples."""
+"""Scores: validation loss and HellaSwag."""

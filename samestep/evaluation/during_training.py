@@ -8,9 +8,9 @@ from samestep.config.evaluation import Prompt
 from samestep.data.corpus import Corpus
 from samestep.errors import InputError
 from samestep.evaluation.hellaswag import HellaSwag, read_items
-from samestep.evaluation.prompting import Prompter
-from samestep.evaluation.sampling import Sample, Sampler
 from samestep.evaluation.validation import Validation
+from samestep.inference.prompting import Prompter
+from samestep.inference.sampling import Sample, Sampler
 from samestep.model.scorer import Scorer
 
 

@@ -4,14 +4,14 @@ import os
 from itertools import islice
 from typing import Literal, get_args
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config.evaluation import Convention
 from samestep.data.reading import find_files, read_documents
 from samestep.errors import InputError
 from samestep.evaluation.hellaswag import HellaSwag, HellaSwagScores, read_items
-from samestep.evaluation.loading import Loaded, ModelName, Precision, load
 from samestep.evaluation.text_loss import TextLoss, text_loss
 from samestep.files import user_path
-from samestep.runs.folder import RunFolder
+from samestep.inference.loading import Loaded, ModelName, Precision, load
 
 Task = Literal["hellaswag", "loss"]
 

@@ -17,8 +17,8 @@ from samestep.errors import first_line
 from samestep.model.activations import fuse_gelu
 from samestep.model.anatomy import aux_loss_weight, blocks_of, is_output_projection, owner_of
 from samestep.model.attention import attention_for_any_length, use_unmasked_attention
-from samestep.model.batch import Batch
-from samestep.model.objective import Objective
+from samestep.model.inputs import Inputs
+from samestep.model.language_model import LanguageModel
 from samestep.model.stand_in import standing_in, zero
 
 _ROW = 48
@@ -47,11 +47,11 @@ def streamline(model: PreTrainedModel) -> None:
     fuse_gelu(model)
 
 
-def observe(skeleton: PreTrainedModel, recipe: Recipe) -> Behaviour:
-    """Uses the skeleton up."""
-    with standing_in(skeleton):
+def observe(meta_model: PreTrainedModel, recipe: Recipe) -> Behaviour:
+    """Uses the meta model up."""
+    with standing_in(meta_model):
         try:
-            return _observe(skeleton, recipe)
+            return _observe(meta_model, recipe)
         except Exception as error:  # such as a kernel that needs a GPU; the real model is tried later
             return Behaviour(failure=f"{type(error).__name__}: {first_line(error)}")
 
@@ -75,21 +75,21 @@ def _compare(model: PreTrainedModel, recipe: Recipe, ids: Tensor, targets: Tenso
     examples = zip(ids.split(sizes, 1), targets.split(sizes, 1), strict=True)
     alone = [_stock_losses(model, *example) for example in examples if packed]
 
-    objective = Objective(model, torch.float32, aux_weight=aux_loss_weight(model.config))
+    language_model = LanguageModel(model, torch.float32, aux_weight=aux_loss_weight(model.config))
     streamline(model)
-    if not _gives(objective, Batch.of(ids, targets), whole):
+    if not _gives(language_model, Inputs.of(ids, targets), whole):
         return Behaviour()
 
     found = Behaviour(streamlined=True)
     if packed:
         positions = torch.cat([torch.arange(size) for size in sizes])[None]
-        if _gives(objective, Batch.of(ids, targets, positions), torch.cat(alone, 1)):
+        if _gives(language_model, Inputs.of(ids, targets, positions), torch.cat(alone, 1)):
             found = replace(found, isolates=True)
         else:
-            starts = ((Batch.of(ids[:, :size], targets[:, :size]), whole[:, :size]) for size in sizes)
+            starts = ((Inputs.of(ids[:, :size], targets[:, :size]), whole[:, :size]) for size in sizes)
             # Ties among the keys that an indexer ranks are too rare to show in every trial.
             ranks_keys = any(name.endswith(".indexer") for name, _ in model.named_modules())
-            minds = ranks_keys or not all(_gives(objective, *start) for start in starts)
+            minds = ranks_keys or not all(_gives(language_model, *start) for start in starts)
             found = replace(found, minds_padding=minds)
 
     if recipe.model.init.zero_output_projections:
@@ -126,11 +126,11 @@ def _stock_losses(model: PreTrainedModel, ids: Tensor, targets: Tensor) -> Tenso
     return functional.cross_entropy(logits[0].float(), targets[0], reduction="none")[None]
 
 
-def _gives(objective: Objective, batch: Batch, expected: Tensor) -> bool:
+def _gives(language_model: LanguageModel, batch: Inputs, expected: Tensor) -> bool:
     try:
-        if objective.aux_weight and batch.position_ids is not None:
-            objective(batch, "loss")  # a router's loss takes a mask of its own
-        return _agree(objective(batch, "token_losses"), expected)
+        if language_model.aux_weight and batch.position_ids is not None:
+            language_model(batch, "loss")  # a router's loss takes a mask of its own
+        return _agree(language_model(batch, "token_losses"), expected)
     except Exception:  # a model that takes no positions, or no such mask, raises kinds of its own
         return False
 

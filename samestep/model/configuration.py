@@ -15,8 +15,8 @@ from samestep.data.corpus import open_corpus
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError, suggestion
 from samestep.model.anatomy import context_of, count_parameters
+from samestep.model.meta import build_meta
 from samestep.model.pretrained import Pretrained
-from samestep.model.skeleton import stock_skeleton
 
 _TOKENS_AT_ONCE = 1 << 20
 _DROPOUT_KEY = re.compile("dropout|pdrop|layerdrop")
@@ -157,7 +157,7 @@ def _require_head_dim(config: PreTrainedConfig) -> None:
         )
     other = copy.deepcopy(config)
     other.head_dim *= 2
-    if count_parameters(stock_skeleton(other)) == count_parameters(stock_skeleton(config)):
+    if count_parameters(build_meta(other)) == count_parameters(build_meta(config)):
         raise InputError(f"model.config.head_dim: {config.model_type} has no such key.")
 
 

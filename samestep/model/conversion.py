@@ -19,13 +19,13 @@ class Stored(NamedTuple):
     read: Callable[[], Tensor]
 
 
-def converted(stored: dict[str, Stored], skeleton: PreTrainedModel) -> dict[str, Stored] | None:
+def converted(stored: dict[str, Stored], meta_model: PreTrainedModel) -> dict[str, Stored] | None:
     """`stored`, under the model's names and in its shapes. Nothing is read yet.
 
     None where only `from_pretrained` can do it: the rules are no public interface, and may move.
     """
     try:
-        found, conversions = _sorted_out(stored, skeleton)
+        found, conversions = _sorted_out(stored, meta_model)
         for conversion in conversions:
             blanks = conversion.apply(lambda source: torch.empty(source.shape, device="meta"))
             found |= {
@@ -41,7 +41,7 @@ class _Conversion:
     """One use of a converter: the stored tensors that together make one or more of the model's."""
 
     converter: Any
-    skeleton: PreTrainedModel
+    meta_model: PreTrainedModel
     first_name: str  # of the tensors that it makes
     sources: list[tuple[str, str, Stored]]  # each with its key, and the converter's pattern that this matches
 
@@ -52,22 +52,22 @@ class _Conversion:
         converter = copy.deepcopy(self.converter)  # it keeps what it is given
         for key, pattern, source in self.sources:
             converter.add_tensor(self.first_name, key, pattern, value_of(source))
-        made = converter.convert(self.first_name, model=self.skeleton, config=self.skeleton.config)
+        made = converter.convert(self.first_name, model=self.meta_model, config=self.meta_model.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
 
 def _sorted_out(
-    stored: dict[str, Stored], skeleton: PreTrainedModel
+    stored: dict[str, Stored], meta_model: PreTrainedModel
 ) -> tuple[dict[str, Stored], list[_Conversion]]:
     """The tensors that need at most a new name, and the conversions of the rest."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-    rules = get_model_conversion_mapping(skeleton)
+    rules = get_model_conversion_mapping(meta_model)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    prefix, held = skeleton.base_model_prefix, skeleton.state_dict()
+    prefix, held = meta_model.base_model_prefix, meta_model.state_dict()
 
     renamed: dict[str, Stored] = {}
     conversions: dict[str, _Conversion] = {}
@@ -78,6 +78,6 @@ def _sorted_out(
         elif pattern is None:
             renamed.setdefault(name, stored[key])
         else:
-            conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], skeleton, name, []))
+            conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], meta_model, name, []))
             conversion.sources.append((key, pattern, stored[key]))
     return renamed, list(conversions.values())

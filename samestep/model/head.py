@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Logits in a chunk. A CPU wants them near its cache; a GPU wants large products.
+# Logits in a chunk. A CPU wants them near its cache; a GPU wants large matmuls.
 CHUNK_LOGITS = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 28}
 LEAST_CHUNK_TOKENS = 128
 # Tensor cores are much slower on a vocabulary that is no multiple of this.
@@ -41,7 +41,7 @@ def eager_step(logits: Tensor, targets: Tensor, vocabulary: int, scale: Tensor) 
 class Head:
     weight: Tensor  # [vocabulary, width]
     bias: Tensor | None
-    dtype: torch.dtype  # of the products
+    dtype: torch.dtype  # of the matmuls
     step: Step = eager_step  # or the same, compiled
 
     def loss(self, hidden: Tensor, targets: Tensor, scale: float) -> Tensor:
@@ -61,7 +61,7 @@ class Head:
         return losses
 
     def operands(self) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias as the product takes them: in half precision, with padded rows."""
+        """The weight and bias as the matmul takes them: in half precision, with padded rows."""
         weight = self.weight.to(self.dtype)
         bias = None if self.bias is None else self.bias.to(self.dtype)
         if self.dtype == torch.float32 or not (extra := _padded(len(weight)) - len(weight)):
@@ -139,7 +139,7 @@ def _anywhere(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _
 def _on_cpu_in_fp32(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _Sums) -> None:
     """In one buffer, with as few passes over it as can be: the softmax is divided in the smaller factors."""
     vocabulary, chunks = len(head.weight), head.chunks(len(hidden))
-    # A product is written nearly twice as fast when its rows are aligned.
+    # A matmul is written nearly twice as fast when its rows are aligned.
     space = hidden.new_empty(len(hidden[chunks[0]]) if chunks else 0, _padded(vocabulary))[:, :vocabulary]
 
     for chunk in chunks:

@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 
 from samestep.model.anatomy import context_of
 from samestep.model.attention import attention_for_any_length
-from samestep.model.batch import Batch
-from samestep.model.objective import Objective, Want
+from samestep.model.inputs import Inputs
+from samestep.model.language_model import LanguageModel, Want
 from samestep.model.scorer import BatchScorer, Value
 
 
@@ -20,7 +20,7 @@ class LocalScorer(BatchScorer):
     data_size = 1
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> None:
-        self._objective = Objective(model, dtype)
+        self._language_model = LanguageModel(model, dtype)
         self.context = context_of(model.config)
         self.next_logits(torch.zeros(1, 2, dtype=torch.int64))  # the first call holds full logits
 
@@ -32,5 +32,5 @@ class LocalScorer(BatchScorer):
 
     @torch.no_grad()
     @attention_for_any_length()
-    def _ask(self, batch: Batch, want: Want) -> Tensor:
-        return self._objective(batch.to(self._objective.model.device), want).cpu()
+    def _ask(self, batch: Inputs, want: Want) -> Tensor:
+        return self._language_model(batch.to(self._language_model.model.device), want).cpu()

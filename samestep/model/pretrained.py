@@ -62,20 +62,20 @@ class Pretrained:
         hashes = [file_fact(path, "content hash", partial(content_hash, path)) for path in self._weight_files]
         return fingerprint_of(hashes)
 
-    def readers(self, skeleton: PreTrainedModel) -> Readers:
+    def readers(self, meta_model: PreTrainedModel) -> Readers:
         """For each tensor that the model stores, a function that reads it."""
         in_files = self._stored()
-        stored = converted(in_files, skeleton) or in_files
+        stored = converted(in_files, meta_model) or in_files
 
         aliases: dict[int, list[str]] = {}  # a tied tensor may be stored under any of its names
-        for name, tensor in skeleton.state_dict(keep_vars=True).items():
+        for name, tensor in meta_model.state_dict(keep_vars=True).items():
             aliases.setdefault(id(tensor), []).append(name)
 
         readers = {}
-        for name, tensor in stored_tensors(skeleton).items():
+        for name, tensor in stored_tensors(meta_model).items():
             key = next((key for key in aliases[id(tensor)] if key in stored), None)
             if key is None:
-                return self._read_whole(skeleton)
+                return self._read_whole(meta_model)
             shape, readers[name] = stored[key]
             if shape != tuple(tensor.shape):
                 raise self._refused(
@@ -98,12 +98,12 @@ class Pretrained:
             stored |= {key: Stored(shape, partial(_read, path, key)) for key, shape in shapes.items()}
         return stored
 
-    def _read_whole(self, skeleton: PreTrainedModel) -> Readers:
+    def _read_whole(self, meta_model: PreTrainedModel) -> Readers:
         """Transformers has the last word on files in which a tensor was not found."""
         subject = f"model.pretrained: {self.name}"
         try:
             model = whole_model(
-                self.place, subject, revision=self._revision, config=skeleton.config, dtype="auto"
+                self.place, subject, revision=self._revision, config=meta_model.config, dtype="auto"
             )
         except RuntimeError as error:
             raise self._refused(f"has weights that do not make up its model: {first_line(error)}") from None

@@ -6,8 +6,8 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from samestep.model.batch import Batch
-from samestep.model.objective import Want
+from samestep.model.inputs import Inputs
+from samestep.model.language_model import Want
 
 Value = TypeVar("Value")
 
@@ -63,11 +63,11 @@ class BatchScorer(ABC):
         position_ids: Tensor | None = None,
         visible: Tensor | None = None,
     ) -> Tensor:
-        return self._ask(Batch.of(input_ids, targets, position_ids, visible), "token_losses")
+        return self._ask(Inputs.of(input_ids, targets, position_ids, visible), "token_losses")
 
     def next_logits(self, input_ids: Tensor) -> Tensor:
-        return self._ask(Batch.of(input_ids, input_ids), "next_logits")
+        return self._ask(Inputs.of(input_ids, input_ids), "next_logits")
 
     @abstractmethod
-    def _ask(self, batch: Batch, want: Want) -> Tensor:
-        """The answer of an `Objective`, on the CPU."""
+    def _ask(self, batch: Inputs, want: Want) -> Tensor:
+        """The answer of an `LanguageModel`, on the CPU."""

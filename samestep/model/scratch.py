@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from samestep.config.training import Init
 from samestep.errors import InputError
 from samestep.model.anatomy import blocks_of, is_output_projection, owner_of
+from samestep.model.meta import as_constructed
 from samestep.model.seeds import seed_for
-from samestep.model.skeleton import as_constructed
 
 
 @contextmanager
@@ -27,16 +27,16 @@ def drawing(seed: int, name: str) -> Iterator[None]:
 class Scratch:
     """Draws a whole block together, since an architecture's rules for a layer can depend on its parent."""
 
-    def __init__(self, skeleton: PreTrainedModel, init: Init, seed: int) -> None:
-        self._skeleton = skeleton
+    def __init__(self, meta_model: PreTrainedModel, init: Init, seed: int) -> None:
+        self._meta_model = meta_model
         self._init = init
         self._seed = seed
-        self._blocks_name, self._blocks = blocks_of(skeleton)
+        self._blocks_name, self._blocks = blocks_of(meta_model)
         self._drawn: dict[str, Tensor] = {}
         self._constructed: dict[str, Tensor] = {}
         self._models = {
             f"{name}." if name else "": module
-            for name, module in skeleton.named_modules()
+            for name, module in meta_model.named_modules()
             if isinstance(module, PreTrainedModel)
         }
 
@@ -52,7 +52,7 @@ class Scratch:
         return next(towers, name).rpartition(".")[0]
 
     def _draw(self, unit_name: str) -> dict[str, Tensor]:
-        unit = copy.deepcopy(self._skeleton.get_submodule(unit_name))
+        unit = copy.deepcopy(self._meta_model.get_submodule(unit_name))
         for module in unit.modules():
             for name, blank in list(module.named_parameters(recurse=False)):
                 setattr(module, name, nn.Parameter(torch.full(blank.shape, math.nan)))
@@ -67,7 +67,7 @@ class Scratch:
                     tensor.copy_(tensor.where(~tensor.isnan(), self._as_constructed(name)))
                 if tensor.isnan().any():
                     raise InputError(
-                        f"model.arch: {self._skeleton.config.model_type} has no rule to initialise {name}. "
+                        f"model.arch: {self._meta_model.config.model_type} has no rule to initialise {name}. "
                         "Build the model with Transformers, save it, and name that as model.pretrained."
                     )
         return drawn
@@ -75,8 +75,8 @@ class Scratch:
     @contextmanager
     def _in_place(self, name: str, unit: nn.Module) -> Iterator[None]:
         """Some rules, such as xLSTM's, look a layer up in the model."""
-        parent, own_name = owner_of(self._skeleton, name), name.rpartition(".")[2]
-        blank = self._skeleton.get_submodule(name)
+        parent, own_name = owner_of(self._meta_model, name), name.rpartition(".")[2]
+        blank = self._meta_model.get_submodule(name)
         if name:
             parent.add_module(own_name, unit)
         try:
@@ -87,13 +87,13 @@ class Scratch:
 
     def _as_constructed(self, name: str) -> Tensor:
         if name not in self._constructed:
-            kind, own_name = type(owner_of(self._skeleton, name)), name.rpartition(".")[2]
+            kind, own_name = type(owner_of(self._meta_model, name)), name.rpartition(".")[2]
             with drawing(self._seed, f"{kind.__name__}.{own_name}"):
-                self._constructed |= as_constructed(self._skeleton.config, kind, own_name)
+                self._constructed |= as_constructed(self._meta_model.config, kind, own_name)
         return self._constructed.get(name, torch.tensor(math.nan))
 
     def _adjust(self, name: str, tensor: Tensor) -> None:
-        init, config = self._init, self._skeleton.config
+        init, config = self._init, self._meta_model.config
         in_block = tensor.ndim >= 2 and name.startswith(f"{self._blocks_name}.")
 
         if in_block and is_output_projection(name):
@@ -103,7 +103,7 @@ class Scratch:
                 tensor.normal_(std=config.initializer_range / math.sqrt(2 * len(self._blocks)))
         elif in_block and init.matrix_std:
             tensor.normal_(std=init.matrix_std)
-        elif init.embedding_std and isinstance(owner_of(self._skeleton, name), nn.Embedding):
+        elif init.embedding_std and isinstance(owner_of(self._meta_model, name), nn.Embedding):
             tensor.normal_(std=init.embedding_std)
 
 

@@ -13,16 +13,16 @@ _LENGTH = 16
 _TOLERANCE = 1e-5
 
 # The token that each row's changed half is filled with, in the first call; the second has the other one.
-# Both calls so hold the same rows, and each expert's product has one shape, and one way of rounding.
+# Both calls so hold the same rows, and each expert's matmul has one shape, and one way of rounding.
 _FILLINGS = (0, 1, 1, 0, 1, 0)
-# A token's place in that product does move. Equal rows show how much that rounds; this many times it passes.
+# A token's place in that matmul does move. Equal rows show how much that rounds; this many times it passes.
 _ROUNDING_MARGIN = 4
 
 
-def require_sound_attention(scorer: Scorer, outline: PreTrainedModel, *, packed: bool) -> None:
+def require_sound_attention(scorer: Scorer, meta_model: PreTrainedModel, *, packed: bool) -> None:
     """Change some tokens, and refuse the model if losses move that cannot depend on them."""
-    routed = has_experts(outline)
-    kind, length = outline.config.model_type, min(_LENGTH, scorer.context or _LENGTH)
+    routed = has_experts(meta_model)
+    kind, length = meta_model.config.model_type, min(_LENGTH, scorer.context or _LENGTH)
     half, rows = length // 2, (torch.arange(length) % 2).repeat(len(_FILLINGS), 1)
     fillings = torch.tensor(_FILLINGS)
 

@@ -1,7 +1,7 @@
 """A model of the run's architecture, depth and width that costs little more than its activations.
 
 Its weights are random and none is zero, so nothing in its code hides behind them. A large matrix has no
-memory of its own, and a product with one is replaced by a far cheaper linear map. Each token still goes
+memory of its own, and a matmul with one is replaced by a far cheaper linear map. Each token still goes
 through the model's own masks, positions, scans and routers, which is where architectures differ.
 """
 
@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from samestep.model.skeleton import fill
+from samestep.model.meta import materialize
 
 WINDOW = 8
 MOST_REAL_NUMBERS = 1 << 16
 
 # Lengths beyond which a model treats tokens otherwise: windows, chunks, and the keys that an indexer keeps.
 _SPAN_KEY = re.compile(r"(window|(window|chunk)_size|local_attention|index_topk|indexer_budget|floor_scale)$")
-# Each product's operator, and the place of its right operand among the arguments.
+# Each matmul's operator, and the place of its right operand among the arguments.
 _PRODUCTS = {"mm": 1, "bmm": 1, "addmm": 2, "_grouped_mm": 1, "grouped_mm_fallback": 1}
 
 
@@ -38,17 +38,17 @@ def with_short_windows(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 @contextmanager
-def standing_in(skeleton: PreTrainedModel) -> Iterator[None]:
-    """Fill a skeleton, to be called inside this context and then thrown away."""
+def standing_in(meta_model: PreTrainedModel) -> Iterator[None]:
+    """Fill a meta_model, to be called inside this context and then thrown away."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        for name, parameter in list(skeleton.named_parameters()):
-            fill(parameter, _drawn(name, parameter))
-        for module in skeleton.modules():
+        for name, parameter in list(meta_model.named_parameters()):
+            materialize(parameter, _drawn(name, parameter))
+        for module in meta_model.modules():
             if hasattr(module, "layerdrop"):
                 module.layerdrop = 0.0
 
-        with _CheapProducts() if any(map(_is_hollow, skeleton.parameters())) else nullcontext():
+        with _CheapMatmuls() if any(map(_is_hollow, meta_model.parameters())) else nullcontext():
             yield
 
 
@@ -71,8 +71,8 @@ def _is_hollow(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() < tensor.nbytes
 
 
-class _CheapProducts(TorchDispatchMode):
-    """Works beneath autograd, which so records the products as the model wrote them."""
+class _CheapMatmuls(TorchDispatchMode):
+    """Works beneath autograd, which so records the matmuls as the model wrote them."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__

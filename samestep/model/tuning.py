@@ -21,27 +21,27 @@ if TYPE_CHECKING:
 _FUSED_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def apply_tuning(skeleton: PreTrainedModel, tuning: Tuning) -> None:
+def apply_tuning(meta_model: PreTrainedModel, tuning: Tuning) -> None:
     """Freeze what does not train, and add any adapters."""
     if tuning.method == "bias":
-        chosen = _biases(skeleton, tuning.pattern)
-        for name, parameter in skeleton.named_parameters():
+        chosen = _biases(meta_model, tuning.pattern)
+        for name, parameter in meta_model.named_parameters():
             parameter.requires_grad_(name in chosen)
     elif tuning.method == "lora":
         from peft import inject_adapter_in_model
 
-        config = lora_config(skeleton, tuning)
+        config = lora_config(meta_model, tuning)
         try:
-            inject_adapter_in_model(config, skeleton, low_cpu_mem_usage=True)
+            inject_adapter_in_model(config, meta_model, low_cpu_mem_usage=True)
         except ValueError as error:
             raise InputError(f"tuning.targets: PEFT cannot adapt them: {first_line(error)}") from None
-        _share_adapters(skeleton)
+        _share_adapters(meta_model)
 
 
-def lora_config(skeleton: PreTrainedModel, tuning: Tuning) -> "LoraConfig":
+def lora_config(meta_model: PreTrainedModel, tuning: Tuning) -> "LoraConfig":
     from peft import LoraConfig
 
-    layers = _adapted_layers(skeleton, tuning.targets)
+    layers = _adapted_layers(meta_model, tuning.targets)
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=tuning.rank,
@@ -68,7 +68,7 @@ def is_adapter(name: str) -> bool:
 
 
 def initial_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """As PEFT starts one: the product of the two matrices is zero."""
+    """As PEFT starts one: the matmul of the two matrices is zero."""
     weight = torch.zeros(shape)
     if ".lora_A." in name:
         with drawing(seed, name):
@@ -76,21 +76,21 @@ def initial_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
     return weight
 
 
-def _share_adapters(skeleton: PreTrainedModel) -> None:
+def _share_adapters(meta_model: PreTrainedModel) -> None:
     """Layers with one weight, as Zamba's, get one adapter: a merged model has nowhere to put a second."""
     first_with: dict[int, Any] = {}
-    layers: list[Any] = [layer for layer in skeleton.modules() if hasattr(layer, "lora_A")]
+    layers: list[Any] = [layer for layer in meta_model.modules() if hasattr(layer, "lora_A")]
     for layer in layers:
         first = first_with.setdefault(id(layer.weight), layer)
         layer.lora_A.default.weight = first.lora_A.default.weight
         layer.lora_B.default.weight = first.lora_B.default.weight
 
 
-def _biases(skeleton: PreTrainedModel, pattern: str | None) -> set[str]:
-    biases = [name for name, _ in skeleton.named_parameters() if name.rpartition(".")[2] == "bias"]
+def _biases(meta_model: PreTrainedModel, pattern: str | None) -> set[str]:
+    biases = [name for name, _ in meta_model.named_parameters() if name.rpartition(".")[2] == "bias"]
     if not biases:
         raise InputError(
-            f"tuning.method: this {skeleton.config.model_type} model has no biases. Use lora or full."
+            f"tuning.method: this {meta_model.config.model_type} model has no biases. Use lora or full."
         )
     try:
         chosen = {name for name in biases if re.search(pattern or "", name)}
@@ -101,12 +101,12 @@ def _biases(skeleton: PreTrainedModel, pattern: str | None) -> set[str]:
     return chosen
 
 
-def _adapted_layers(skeleton: PreTrainedModel, targets: list[str]) -> dict[str, nn.Module]:
-    head = skeleton.get_output_embeddings()
-    linear = {name: m for name, m in skeleton.named_modules() if isinstance(m, LINEAR) and m is not head}
+def _adapted_layers(meta_model: PreTrainedModel, targets: list[str]) -> dict[str, nn.Module]:
+    head = meta_model.get_output_embeddings()
+    linear = {name: m for name, m in meta_model.named_modules() if isinstance(m, LINEAR) and m is not head}
     # A subclass is usually a router or the like, unless the model has no other kind, as Falcon.
     layers = {name: layer for name, layer in linear.items() if type(layer) in LINEAR} or linear
-    if skeleton.config.model_type in _FUSED_OUT_PROJ:
+    if meta_model.config.model_type in _FUSED_OUT_PROJ:
         layers = {name: layer for name, layer in layers.items() if not name.endswith(".out_proj")}
 
     def matches(name: str, target: str) -> bool:

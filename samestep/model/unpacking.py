@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samestep.data.rows import IGNORE
-from samestep.model.batch import Batch
+from samestep.model.inputs import Inputs
 
 # Examples of like length share a call, so that little is padding. The number of calls is always the same,
 # since under FSDP and ZeRO-3 each one is a round of collectives.
@@ -15,7 +15,7 @@ CALLS = 3
 _WIDTH_MULTIPLE = 8
 
 
-def unpack(batch: Batch, *, pads: bool = True) -> tuple[list[Batch], Batch]:
+def unpack(batch: Inputs, *, pads: bool = True) -> tuple[list[Inputs], Inputs]:
     """Batches whose rows are one example each, padded at the end; and `batch`, its targets in their order.
 
     Without `pads`, there is a batch for each length.
@@ -47,7 +47,7 @@ def unpack(batch: Batch, *, pads: bool = True) -> tuple[list[Batch], Batch]:
             sources = starts[first:end, None] + places[:width] * own
 
         wanted = targets[sources].where(own, IGNORE)
-        parts.append(Batch.of(ids[sources], wanted).to(device))
+        parts.append(Inputs.of(ids[sources], wanted).to(device))
         chosen.append(sources[wanted != IGNORE])
 
     everywhere = torch.cat(chosen)

@@ -24,10 +24,12 @@ class Group:
         return MUON_STATE if self.muon else ADAM_STATE
 
 
-def parameter_groups(outline: PreTrainedModel, optim: Optim) -> list[Group]:
+def parameter_groups(meta_model: PreTrainedModel, optim: Optim) -> list[Group]:
     """Decided on the unsharded model's shapes, so that every layout groups alike."""
-    trained = {name: parameter for name, parameter in outline.named_parameters() if parameter.requires_grad}
-    hidden = _hidden_matrices(outline, list(trained)) if optim.name == "muon" else {}
+    trained = {
+        name: parameter for name, parameter in meta_model.named_parameters() if parameter.requires_grad
+    }
+    hidden = _hidden_matrices(meta_model, list(trained)) if optim.name == "muon" else {}
 
     rest = [name for name in trained if name not in hidden]
     groups = [
@@ -38,23 +40,23 @@ def parameter_groups(outline: PreTrainedModel, optim: Optim) -> list[Group]:
     return [group for group in groups if group.names]
 
 
-def count_moments(outline: PreTrainedModel, optim: Optim) -> int:
+def count_moments(meta_model: PreTrainedModel, optim: Optim) -> int:
     """The numbers in the optimizer's state."""
     return sum(
-        outline.get_parameter(name).numel() * len(group.state_keys)
-        for group in parameter_groups(outline, optim)
+        meta_model.get_parameter(name).numel() * len(group.state_keys)
+        for group in parameter_groups(meta_model, optim)
         for name in group.names
     )
 
 
-def _hidden_matrices(outline: PreTrainedModel, names: list[str]) -> dict[str, None]:
-    prefix = f"{blocks_of(outline)[0]}."
+def _hidden_matrices(meta_model: PreTrainedModel, names: list[str]) -> dict[str, None]:
+    prefix = f"{blocks_of(meta_model)[0]}."
     found = dict.fromkeys(
         name
         for name in names
         if name.startswith(prefix)
         and name.endswith(".weight")
-        and isinstance(owner_of(outline, name), LINEAR)
+        and isinstance(owner_of(meta_model, name), LINEAR)
     )
     if not found:
         raise InputError("optim.name: muon updates the blocks' matrices, and none of them trains. Use adamw.")

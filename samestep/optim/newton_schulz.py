@@ -1,4 +1,4 @@
-"""Setting a matrix's singular values near 1, with products alone."""
+"""Setting a matrix's singular values near 1, with matmuls alone."""
 
 from functools import cache
 

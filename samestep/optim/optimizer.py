@@ -20,7 +20,7 @@ from samestep.optim.orthogonal import Form
 
 def build_optimizer(
     tensors: Mapping[str, Tensor],
-    outline: PreTrainedModel,
+    meta_model: PreTrainedModel,
     optim: Optim,
     device: torch.device,
     dtype: torch.dtype,
@@ -29,7 +29,7 @@ def build_optimizer(
     fused: bool = True,
 ) -> Optimizer:
     """An optimizer for `tensors`: this process's trained parameters, or its shards of them, by name."""
-    groups = parameter_groups(outline, optim)
+    groups = parameter_groups(meta_model, optim)
     settings: list[dict[str, Any]] = [
         {
             "params": _held(group, tensors),
@@ -43,7 +43,7 @@ def build_optimizer(
     adam: dict[str, Any] = {"lr": optim.lr, "betas": optim.betas, "eps": optim.eps}
 
     if optim.name == "muon":
-        forms = {name: Form.of(outline, name) for group in groups if group.muon for name in group.names}
+        forms = {name: Form.of(meta_model, name) for group in groups if group.muon for name in group.names}
         # Few CPUs multiply bf16 fast, and the iteration would overflow fp16.
         half = device.type == "cuda" and dtype == torch.bfloat16
         return MuonAdamW(settings, optim.muon, forms, dtype if half else torch.float32, fused=fused, **adam)

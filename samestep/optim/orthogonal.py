@@ -23,9 +23,9 @@ class Form:
     heads: int = 1  # above 1 where the parts alternate head by head, like GPT-NeoX's
 
     @classmethod
-    def of(cls, outline: PreTrainedModel, name: str) -> Self:
-        layer = owner_of(outline, name)
-        rows, columns = outline.get_parameter(name).shape
+    def of(cls, meta_model: PreTrainedModel, name: str) -> Self:
+        layer = owner_of(meta_model, name)
+        rows, columns = meta_model.get_parameter(name).shape
         transposed = isinstance(layer, Conv1D)
         outputs, inputs = (columns, rows) if transposed else (rows, columns)
 
@@ -33,7 +33,7 @@ class Form:
         if outputs == 3 * inputs and kind in ("c_attn", "qkv_proj", "Wqkv"):
             return cls((rows, columns), transposed, 3)
         if outputs == 3 * inputs and kind == "query_key_value":
-            return cls((rows, columns), transposed, 3, outline.config.num_attention_heads)
+            return cls((rows, columns), transposed, 3, meta_model.config.num_attention_heads)
         return cls((rows, columns), transposed)
 
     @property

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samestep.model.assembly import Assembly
 from samestep.model.attention import attention_for_any_length
-from samestep.model.batch import Batch
-from samestep.model.objective import Want
+from samestep.model.building import ModelBuilder
+from samestep.model.inputs import Inputs
+from samestep.model.language_model import Want
 from samestep.optim.optimizer import build_optimizer
 from samestep.optim.scaling import LossScale
 from samestep.parallel.launch import Launch
-from samestep.parallel.split import Split
-from samestep.parallel.team import Team
+from samestep.parallel.micro_batching import MicroBatching
+from samestep.parallel.world import World
 
 
 @dataclass(frozen=True)
@@ -45,36 +45,43 @@ class StepTooLarge(torch.OutOfMemoryError):
 
 
 class Layout(ABC):
-    """A model and its optimizer, spread over a team. All processes make the same calls, in the same order."""
+    """A model and its optimizer, spread over processes that all make the same calls."""
 
     # Whether a process can run out of memory without leaving the others waiting in a collective. `update`
     # then raises `StepTooLarge`, and `ask` can be called again by one process alone.
     survives_out_of_memory = False
 
     def __init__(
-        self, assembly: Assembly, launch: Launch, team: Team, split: Split, scale: LossScale | None
+        self,
+        builder: ModelBuilder,
+        launch: Launch,
+        world: World,
+        batching: MicroBatching,
+        scale: LossScale | None,
     ) -> None:
         self.launch = launch
-        self.team = team
-        self.split = split
+        self.world = world
+        self.batching = batching
         self.loss_scale = scale  # None unless the precision is fp16
-        self.data_rank = team.rank // launch.stages
+        self.data_rank = world.rank // launch.stages
         self.data_size = launch.data_size
         self.description = ""  # anything more to tell the user
-        self.eager_blocks = assembly.eager_blocks
+        self.eager_blocks = builder.eager_blocks
 
-        self._recipe = assembly.blueprint.recipe
-        self._objective = assembly.objective
-        self._sums = torch.zeros(2, device=team.device)  # of this process's losses, as `Objective` gives them
-        self._build(assembly)
+        self._recipe = builder.spec.recipe
+        self._language_model = builder.language_model
+        self._sums = torch.zeros(
+            2, device=world.device
+        )  # of this process's losses, as `LanguageModel` gives them
+        self._build(builder)
 
     @abstractmethod
-    def _build(self, assembly: Assembly) -> None:
+    def _build(self, builder: ModelBuilder) -> None:
         """Fill this process's share of the model, wrap it, and make its optimizer."""
 
     @abstractmethod
-    def backward(self, batches: Sequence[Batch], weight: float) -> None:
-        """Add `weight` times the gradient of the summed loss. Called `split.rounds` times in a step."""
+    def backward(self, batches: Sequence[Inputs], weight: float) -> None:
+        """Add `weight` times the gradient of the summed loss."""
 
     @abstractmethod
     def update(self, rate_factor: float) -> Outcome:
@@ -88,37 +95,37 @@ class Layout(ABC):
     def loaded(self, updates: int) -> None:
         """Take up what was written into the slices, and Adam's count of `updates`."""
 
-    def ask(self, batch: Batch, want: Want) -> Tensor:
+    def ask(self, batch: Inputs, want: Want) -> Tensor:
         """An answer on the CPU, with no gradient or dropout."""
-        self._objective.eval()
+        self._language_model.eval()
         try:
             with torch.no_grad(), attention_for_any_length():
-                return self._answer(batch.to(self.team.device), want).cpu()
+                return self._answer(batch.to(self.world.device), want).cpu()
         finally:
-            self._objective.train()
+            self._language_model.train()
 
-    def resplit(self, split: Split) -> None:
+    def rebatch(self, batching: MicroBatching) -> None:
         """Take other micro-batches from now on. Called after `StepTooLarge`."""
-        self.split = split
+        self.batching = batching
 
     def close(self) -> None:
         """Make the libraries let go of the model, so that its memory goes when this object does."""
-        if self.team.accelerator:
-            self.team.accelerator.free_memory()
+        if self.world.accelerator:
+            self.world.accelerator.free_memory()
 
-    def _build_optimizer(self, assembly: Assembly, tensors: Mapping[str, Tensor]) -> torch.optim.Optimizer:
+    def _build_optimizer(self, builder: ModelBuilder, tensors: Mapping[str, Tensor]) -> torch.optim.Optimizer:
         return build_optimizer(
             tensors,
-            assembly.blueprint.outline,
+            builder.spec.meta_model,
             self._recipe.optim,
-            self.team.device,
+            self.world.device,
             self.launch.dtype,
             offload=self.launch.offload,
-            fused="fused_optimizer" in assembly.compute.fast_paths,
+            fused="fused_optimizer" in builder.compute.fast_paths,
         )
 
-    def _answer(self, batch: Batch, want: Want) -> Tensor:
-        return self._objective(batch, want)
+    def _answer(self, batch: Inputs, want: Want) -> Tensor:
+        return self._language_model(batch, want)
 
     def _scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
@@ -127,7 +134,7 @@ class Layout(ABC):
         """The step's two loss sums and `more` numbers, each summed over the processes."""
         totals = torch.cat([self._sums, *(number.reshape(1) for number in more)])
         self._sums.zero_()
-        if self.team.size > 1:
+        if self.world.size > 1:
             dist.all_reduce(totals)
         return totals.tolist()
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
-from samestep.model.assembly import Assembly
-from samestep.model.batch import Batch
-from samestep.model.objective import Objective, Want
+from samestep.model.building import ModelBuilder
+from samestep.model.inputs import Inputs
+from samestep.model.language_model import LanguageModel, Want
 from samestep.optim.muon import Sharing
 from samestep.parallel.layout import owners
 from samestep.parallel.stages import balance, describe, keep_stage
@@ -22,9 +22,9 @@ _SCHEDULES = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}
 class Pipeline(Stepping):
     _averages = False
 
-    def _build(self, assembly: Assembly) -> None:
-        count, model = self.launch.stages, assembly.model
-        index = self.team.rank % count
+    def _build(self, builder: ModelBuilder) -> None:
+        count, model = self.launch.stages, builder.model
+        index = self.world.rank % count
         self._first, self._last = index == 0, index == count - 1
         self._config = model.config
 
@@ -32,40 +32,40 @@ class Pipeline(Stepping):
         tied = embedding is head and head.requires_grad
         self._tied = head if tied and (self._first or self._last) else None
 
-        stages = balance(assembly.blueprint.outline, count, self._recipe.data.seq_len)
+        stages = balance(builder.spec.meta_model, count, self._recipe.data.seq_len)
         self.description = describe(stages)
         keep_stage(model, stages, index)
-        assembly.fill(model.parameters())
-        assembly.keep_residual_in_fp32()
+        builder.materialize(model.parameters())
+        builder.keep_residual_in_fp32()
 
-        ranks = torch.arange(self.team.size).view(-1, count)  # [copies, stages]
+        ranks = torch.arange(self.world.size).view(-1, count)  # [copies, stages]
         self._line = _own_group(ranks)
         self._copies = _own_group(ranks.T)
         self._ends = _own_group(ranks[:, [0, -1]])
 
-        tensors: dict[str, Tensor] = {assembly.name_of(p): p for p in model.parameters() if p.requires_grad}
+        tensors: dict[str, Tensor] = {builder.name_of(p): p for p in model.parameters() if p.requires_grad}
         counted = {name: tuple(t.shape) for name, t in tensors.items() if self._first or t is not self._tied}
         owned = [name for name, owner in owners(counted, self.data_size).items() if owner == self.data_rank]
-        self._optimize(assembly, tensors, dict.fromkeys(owned), Sharing(self._copies))
+        self._optimize(builder, tensors, dict.fromkeys(owned), Sharing(self._copies))
         self._schedule = self._make_schedule(index)
 
     def _make_schedule(self, index: int) -> PipelineScheduleSingle:
-        self._stage = _Stage(self._objective, self._sums, first=self._first, last=self._last)
+        self._stage = _Stage(self._language_model, self._sums, first=self._first, last=self._last)
 
         # Given the shapes, the schedule makes no trial pass, which would draw dropout masks.
-        shape = self.split.rows, self._recipe.data.seq_len, self._config.hidden_size
+        shape = self.batching.rows, self._recipe.data.seq_len, self._config.hidden_size
         hidden = torch.empty(shape, device="meta", requires_grad=True)
         takes = torch.empty(1, dtype=torch.int64, device="meta") if self._first else hidden
         gives = torch.empty(1, device="meta", requires_grad=True) if self._last else hidden
 
         stage = PipelineStage(
-            self._stage, index, self.launch.stages, self.team.device, takes, gives, group=self._line
+            self._stage, index, self.launch.stages, self.world.device, takes, gives, group=self._line
         )
         kind = _SCHEDULES[self._recipe.parallel.pipeline_schedule]
-        return kind(stage, self.split.chunks, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
+        return kind(stage, self.batching.chunks, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
 
-    def backward(self, batches: Sequence[Batch], weight: float) -> None:
-        self._stage.batches = [batch.to(self.team.device) for batch in batches]
+    def backward(self, batches: Sequence[Inputs], weight: float) -> None:
+        self._stage.batches = [batch.to(self.world.device) for batch in batches]
         self._stage.scale = weight * self._scale()
 
         numbers = torch.arange(len(batches))
@@ -82,14 +82,16 @@ class Pipeline(Stepping):
             ]:
                 work.wait()
 
-    def _answer(self, batch: Batch, want: Want) -> Tensor:
-        rank, (rows, length) = self.team.rank, batch.input_ids.shape
+    def _answer(self, batch: Inputs, want: Want) -> Tensor:
+        rank, (rows, length) = self.world.rank, batch.input_ids.shape
         hidden = None
         if not self._first:
             hidden = self._sums.new_empty(rows, length, self._config.hidden_size)
             dist.recv(hidden, rank - 1, group=self._line)
 
-        answer = self._objective(batch, want if self._last else "hidden", hidden=hidden).float().contiguous()
+        answer = (
+            self._language_model(batch, want if self._last else "hidden", hidden=hidden).float().contiguous()
+        )
         if not self._last:
             dist.send(answer, rank + 1, group=self._line)
             answer = answer.new_empty(rows, self._config.vocab_size if want == "next_logits" else length)
@@ -100,19 +102,19 @@ class Pipeline(Stepping):
 class _Stage(nn.Module):
     """Every stage has the batches already, so the schedule passes on only hidden states and a number."""
 
-    def __init__(self, objective: Objective, sums: Tensor, *, first: bool, last: bool) -> None:
+    def __init__(self, language_model: LanguageModel, sums: Tensor, *, first: bool, last: bool) -> None:
         super().__init__()
-        self.objective, self.sums, self.first, self.last = objective, sums, first, last
-        self.batches: list[Batch] = []
+        self.language_model, self.sums, self.first, self.last = language_model, sums, first, last
+        self.batches: list[Inputs] = []
         self.scale = 1.0
 
     def forward(self, received: Tensor, number: Tensor) -> Tensor:
         batch, hidden = self.batches[int(number)], None if self.first else received
         if not self.last:
             # The schedule sends a gradient back even to a stage in which nothing trains.
-            return self.objective(batch, "hidden", hidden=hidden).float().requires_grad_()
+            return self.language_model(batch, "hidden", hidden=hidden).float().requires_grad_()
 
-        loss, sums = self.objective(batch, "loss", self.scale, hidden)
+        loss, sums = self.language_model(batch, "loss", self.scale, hidden)
         self.sums += sums
         return loss.reshape(1)
 

@@ -7,39 +7,39 @@ from torch import Tensor, nn
 from torch.distributed import group
 from torch.nn.parallel import DistributedDataParallel
 
-from samestep.model.assembly import Assembly
-from samestep.model.batch import Batch
+from samestep.model.building import ModelBuilder
 from samestep.model.device_memory import is_out_of_memory
-from samestep.model.objective import Objective, Want
+from samestep.model.inputs import Inputs
+from samestep.model.language_model import LanguageModel, Want
 from samestep.optim.muon import Sharing
 from samestep.parallel.layout import StepTooLarge, owners
-from samestep.parallel.split import Split
+from samestep.parallel.micro_batching import MicroBatching
 from samestep.parallel.stepping import Stepping, gradient_of
 
 
 class Replicated(Stepping):
     survives_out_of_memory = True
 
-    def _build(self, assembly: Assembly) -> None:
-        assembly.fill(assembly.model.parameters())
-        assembly.keep_residual_in_fp32()
+    def _build(self, builder: ModelBuilder) -> None:
+        builder.materialize(builder.model.parameters())
+        builder.keep_residual_in_fp32()
 
-        shapes = assembly.blueprint.trained_shapes
-        self._tensors = {name: assembly.model.get_parameter(name) for name in shapes}
-        self._cuda_graphs = "cuda_graphs" in assembly.compute.fast_paths
+        shapes = builder.spec.trained_shapes
+        self._tensors = {name: builder.model.get_parameter(name) for name in shapes}
+        self._cuda_graphs = "cuda_graphs" in builder.compute.fast_paths
         self._clear_gradients()  # so that DDP finds them, and makes them views of its buckets
 
-        accelerator, together = self.team.accelerator, self.team.size > 1
-        self._survivor = _Survivor(self._objective, self._tensors.values())
+        accelerator, together = self.world.accelerator, self.world.size > 1
+        self._survivor = _Survivor(self._language_model, self._tensors.values())
         self._module = accelerator.prepare(self._survivor) if accelerator else self._survivor
         if together and not isinstance(self._module, DistributedDataParallel):
             raise RuntimeError("Accelerate did not wrap the model in DDP, so the processes would train apart")
 
-        owned = [name for name, owner in owners(shapes, self.team.size).items() if owner == self.team.rank]
+        owned = [name for name, owner in owners(shapes, self.world.size).items() if owner == self.world.rank]
         sharing = Sharing(group.WORLD if together else None)
-        self._optimize(assembly, self._tensors, dict.fromkeys(owned), sharing)
+        self._optimize(builder, self._tensors, dict.fromkeys(owned), sharing)
 
-    def backward(self, batches: Sequence[Batch], weight: float) -> None:
+    def backward(self, batches: Sequence[Inputs], weight: float) -> None:
         if self._cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
 
@@ -53,17 +53,17 @@ class Replicated(Stepping):
             survivor.failed = True
 
         # DDP waits even for what these rows did not reach, such as an expert or a dropped layer.
-        if survivor.awaited and (survivor.failed or self.team.size > 1):
+        if survivor.awaited and (survivor.failed or self.world.size > 1):
             survivor.stand_in().backward()  # only here has an error let go of the activations
 
-    def resplit(self, split: Split) -> None:
-        super().resplit(split)
+    def rebatch(self, batching: MicroBatching) -> None:
+        super().rebatch(batching)
         self._clear_gradients()
-        if self.team.accelerator:
-            self.team.accelerator.step = 0  # its count of micro-batches says which is a step's last
+        if self.world.accelerator:
+            self.world.accelerator.step = 0  # its count of micro-batches says which is a step's last
 
     def _finish_gradients(self) -> None:
-        if self.team.total(self._survivor.failed)[0]:
+        if self.world.total(self._survivor.failed)[0]:
             self._survivor.failed = False
             self._sums.zero_()
             self._clear_gradients()
@@ -72,7 +72,7 @@ class Replicated(Stepping):
     def _clear_gradients(self) -> None:
         # Gradients that are there at the peak anyway stay in place. Made anew, they would be a second copy
         # beside DDP's buckets, be overwritten by a CUDA graph's next replay, and break up a CPU's heap.
-        if self.split.rounds > 1 or self.team.size > 1:
+        if self.batching.accumulation_steps > 1 or self.world.size > 1:
             torch._foreach_zero_([gradient_of(tensor) for tensor in self._tensors.values()])
         else:
             super()._clear_gradients()
@@ -81,9 +81,9 @@ class Replicated(Stepping):
 class _Survivor(nn.Module):
     """A process that runs out of memory goes through the rest of the step, since DDP's others wait for it."""
 
-    def __init__(self, objective: Objective, trained: Iterable[Tensor]) -> None:
+    def __init__(self, language_model: LanguageModel, trained: Iterable[Tensor]) -> None:
         super().__init__()
-        self.objective = objective
+        self.language_model = language_model
         self.failed = False
         self.awaited: set[int] = set()  # the ids of the parameters whose gradient this micro-batch still owes
 
@@ -92,11 +92,11 @@ class _Survivor(nn.Module):
         for parameter in self._trained.values():
             parameter.register_post_accumulate_grad_hook(lambda parameter: arrived(id(parameter)))
 
-    def forward(self, batch: Batch, want: Want, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Inputs, want: Want, scale: float) -> tuple[Tensor, Tensor]:
         self.awaited.update(self._trained)
         if not self.failed:
             try:
-                return self.objective(batch, want, scale)
+                return self.language_model(batch, want, scale)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samestep.model.batch import Batch
 from samestep.model.device_memory import is_out_of_memory
-from samestep.model.objective import Want
+from samestep.model.inputs import Inputs
+from samestep.model.language_model import Want
 from samestep.model.scorer import BatchScorer, Value
 from samestep.parallel.layout import Layout
 
@@ -39,7 +39,7 @@ class LayoutScorer(BatchScorer):
         """Rows that do not fit the memory together are scored in halves, where the layout allows."""
         columns = input_ids, targets, position_ids, visible
         try:
-            return self._ask(Batch.of(*columns), "token_losses")
+            return self._ask(Inputs.of(*columns), "token_losses")
         except RuntimeError as error:
             if len(input_ids) == 1 or not (is_out_of_memory(error) and self.layout.survives_out_of_memory):
                 raise
@@ -48,11 +48,11 @@ class LayoutScorer(BatchScorer):
         return torch.cat([self.token_losses(*half) for half in zip(*halves, strict=True)])
 
     def gather(self, value: Value) -> Sequence[Value]:
-        team = self.layout.team
-        return team.gather(value)[:: team.size // self.data_size]
+        world = self.layout.world
+        return world.gather(value)[:: world.size // self.data_size]
 
     def check_stop(self) -> None:
         self.poll()
 
-    def _ask(self, batch: Batch, want: Want) -> Tensor:
+    def _ask(self, batch: Inputs, want: Want) -> Tensor:
         return self.layout.ask(batch, want)

@@ -31,9 +31,9 @@ class Stage:
     share: float  # of the arithmetic
 
 
-def balance(outline: PreTrainedModel, count: int, seq_len: int) -> list[Stage]:
+def balance(meta_model: PreTrainedModel, count: int, seq_len: int) -> list[Stage]:
     """Give the last stage as many fewer blocks as its head costs, and the others equal numbers."""
-    config, blocks = outline.config, blocks_of(outline)[1]
+    config, blocks = meta_model.config, blocks_of(meta_model)[1]
     if config.model_type not in FAMILIES:
         raise InputError(
             f"parallel.pipeline_stages: pipelines are for {', '.join(FAMILIES)}, not {config.model_type}. "
@@ -44,7 +44,7 @@ def balance(outline: PreTrainedModel, count: int, seq_len: int) -> list[Stage]:
 
     # Multiplications for each token. An embedding is only looked up.
     block_cost = count_parameters(blocks[0]) + seq_len * config.hidden_size
-    head_cost = outline.get_output_embeddings().weight.numel()
+    head_cost = meta_model.get_output_embeddings().weight.numel()
 
     sizes, costs = [1] * count, [block_cost] * (count - 1) + [block_cost + head_cost]
     for _ in range(len(blocks) - count):

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, nn
 
-from samestep.model.assembly import Assembly
-from samestep.model.batch import Batch
+from samestep.model.building import ModelBuilder
+from samestep.model.inputs import Inputs
 from samestep.optim.muon import MuonAdamW, Sharing, Span
 from samestep.optim.optimizer import moments_of, set_rate, start_state
 from samestep.parallel.layout import Layout, Outcome, Slice
@@ -21,7 +21,7 @@ class Stepping(Layout):
 
     def _optimize(
         self,
-        assembly: Assembly,
+        builder: ModelBuilder,
         tensors: dict[str, Tensor],
         owned: Collection[str],
         sharing: Sharing,
@@ -29,25 +29,25 @@ class Stepping(Layout):
     ) -> None:
         self._tensors, self._owned = tensors, owned
         self._starts = starts or dict.fromkeys(tensors, 0)
-        self._optimizer = self._build_optimizer(assembly, tensors)
+        self._optimizer = self._build_optimizer(builder, tensors)
         if isinstance(self._optimizer, MuonAdamW):
             spans = {id(t): [Span(name, self._starts[name], 0, t.numel())] for name, t in tensors.items()}
             self._optimizer.spans_of = lambda tensor: spans[id(tensor)]
             self._optimizer.sharing = sharing
         self.loaded(0)
 
-    def backward(self, batches: Sequence[Batch], weight: float) -> None:
+    def backward(self, batches: Sequence[Inputs], weight: float) -> None:
         scale = weight * self._scale()
-        batch = batches[0].to(self.team.device)
+        batch = batches[0].to(self.world.device)
 
-        if not (accelerator := self.team.accelerator):
+        if not (accelerator := self.world.accelerator):
             loss, sums = self._module(batch, "loss", scale)
             loss.backward()
         else:
-            accelerator.gradient_accumulation_steps = self.split.rounds
+            accelerator.gradient_accumulation_steps = self.batching.accumulation_steps
             with accelerator.accumulate(self._module):
                 loss, sums = self._module(batch, "loss", scale)
-                accelerator.backward(loss * self.split.rounds)  # it divides by their number
+                accelerator.backward(loss * self.batching.accumulation_steps)  # it divides by their number
         self._sums += sums
 
     def update(self, rate_factor: float) -> Outcome:

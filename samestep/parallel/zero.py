@@ -12,9 +12,9 @@ from torch.distributed import group
 
 from samestep.errors import InputError, first_line
 from samestep.model.anatomy import blocks_of
-from samestep.model.assembly import Assembly
-from samestep.model.batch import Batch
-from samestep.model.objective import Want
+from samestep.model.building import ModelBuilder
+from samestep.model.inputs import Inputs
+from samestep.model.language_model import Want
 from samestep.optim.kernels import build, import_deepspeed
 from samestep.optim.muon import MuonAdamW, Sharing
 from samestep.optim.optimizer import moments_of, set_rate, start_state
@@ -25,17 +25,17 @@ from samestep.parallel.zero_partitions import partitions_of, publish_masters
 
 
 class Zero(Layout):
-    def _build(self, assembly: Assembly) -> None:
-        deepspeed = import_deepspeed(self.team.device.type, "a ZeRO layout")
+    def _build(self, builder: ModelBuilder) -> None:
+        deepspeed = import_deepspeed(self.world.device.type, "a ZeRO layout")
         _build_shared_memory_op(deepspeed)
-        launch, model, blueprint = self.launch, assembly.model, assembly.blueprint
+        launch, model, spec = self.launch, builder.model, builder.spec
         config = engine_config(
             launch.deepspeed,
             self._recipe,
             launch.precision,
-            rows=self.split.rows,
-            rounds=self.split.rounds,
-            processes=self.team.size,
+            rows=self.batching.rows,
+            rounds=self.batching.accumulation_steps,
+            processes=self.world.size,
             block=block_size(model),
         )
         try:
@@ -47,14 +47,14 @@ class Zero(Layout):
 
         for part in [*blocks_of(model)[1], model]:
             fresh = [parameter for parameter in part.parameters() if parameter.is_meta]
-            assembly.fill(fresh, launch.dtype)
+            builder.materialize(fresh, launch.dtype)
             if launch.name == "zero3":
                 deepspeed.zero.Init(nn.ParameterList(fresh), config_dict_or_path=config, dtype=launch.dtype)
 
-        tensors: dict[str, Tensor] = {name: model.get_parameter(name) for name in blueprint.trained_shapes}
-        self._optimizer = self._build_optimizer(assembly, tensors)
+        tensors: dict[str, Tensor] = {name: model.get_parameter(name) for name in spec.trained_shapes}
+        self._optimizer = self._build_optimizer(builder, tensors)
         self._engine = self._start(deepspeed, config)
-        self._partitions = partitions_of(self._engine, tensors, blueprint.trained_shapes)
+        self._partitions = partitions_of(self._engine, tensors, spec.trained_shapes)
 
         if isinstance(self._optimizer, MuonAdamW):
             spans = {id(partition.master): partition.spans for partition in self._partitions}
@@ -67,17 +67,19 @@ class Zero(Layout):
             self._engine.optimizer.loss_scaler.update_scale = lambda overflow: None
 
         self._start_state(0)
-        if launch.dtype != torch.float32 and not assembly.resuming:
-            self._unround_masters(assembly)
+        if launch.dtype != torch.float32 and not builder.resuming:
+            self._unround_masters(builder)
 
     def _start(self, deepspeed: Any, config: dict[str, Any]) -> Any:
         # DeepSpeed casts the whole module to half precision, which would round the rotary frequencies.
         buffers = [
-            (m, name, b) for m in self._objective.modules() for name, b in m.named_buffers(recurse=False)
+            (m, name, b) for m in self._language_model.modules() for name, b in m.named_buffers(recurse=False)
         ]
         kept = [buffer.clone() for *_, buffer in buffers]
         try:
-            engine, *_ = deepspeed.initialize(model=self._objective, optimizer=self._optimizer, config=config)
+            engine, *_ = deepspeed.initialize(
+                model=self._language_model, optimizer=self._optimizer, config=config
+            )
         except AssertionError as error:
             raise InputError(f"DeepSpeed refuses its config: {first_line(error)}") from None
         for (module, name, _), buffer in zip(buffers, kept, strict=True):
@@ -85,28 +87,28 @@ class Zero(Layout):
 
         if (
             f"zero{engine.zero_optimization_stage()}" != self.launch.name
-            or engine.dp_world_size != self.team.size
+            or engine.dp_world_size != self.world.size
             or engine.optimizer.optimizer is not self._optimizer
         ):
             raise RuntimeError(f"DeepSpeed did not start as {self.launch}")
         return engine
 
-    def _unround_masters(self, assembly: Assembly) -> None:
+    def _unround_masters(self, builder: ModelBuilder) -> None:
         """DeepSpeed made them from the half-precision weights."""
         held = {piece.name: piece for piece in self.slices()}
-        for name in assembly.blueprint.trained_shapes:  # in the model's order, so each block is drawn once
+        for name in builder.spec.trained_shapes:  # in the model's order, so each block is drawn once
             if piece := held.get(name):
                 master = piece.tensors["weight"]
-                master.copy_(assembly.blueprint.initial(name).flatten().narrow(0, piece.start, len(master)))
+                master.copy_(builder.spec.initial(name).flatten().narrow(0, piece.start, len(master)))
 
-    def backward(self, batches: Sequence[Batch], weight: float) -> None:
+    def backward(self, batches: Sequence[Inputs], weight: float) -> None:
         # DeepSpeed averages over the processes and the rounds. In fp16 its scale undoes the first, so that
         # gradients overflow where they do on one process.
         unit = 1.0
         if self.loss_scale:
             unit = self._engine.optimizer.loss_scaler.cur_scale = self._scale() / self.data_size
-        loss, sums = self._engine(batches[0].to(self.team.device), "loss", weight * unit * self.data_size)
-        self._engine.backward(loss * (self.split.rounds / unit))
+        loss, sums = self._engine(batches[0].to(self.world.device), "loss", weight * unit * self.data_size)
+        self._engine.backward(loss * (self.batching.accumulation_steps / unit))
         self._sums += sums
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()  # only counts the round
@@ -126,7 +128,7 @@ class Zero(Layout):
         self._engine.destroy()
         super().close()
 
-    def _answer(self, batch: Batch, want: Want) -> Tensor:
+    def _answer(self, batch: Inputs, want: Want) -> Tensor:
         return self._engine(batch, want)
 
     def slices(self) -> list[Slice]:

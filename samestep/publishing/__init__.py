@@ -1,1 +1,1 @@
-"""Export, import, the model card and the Hub."""
+"""Plots, the model card and the Hub."""

@@ -5,14 +5,14 @@ from typing import Any
 
 import yaml
 
+from samestep.checkpoint.journal import Line
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Recipe
 from samestep.config.data import Source
 from samestep.console import warn
 from samestep.errors import first_line
 from samestep.publishing.markdown import block, code, table
 from samestep.publishing.privacy import is_hub_id, last_name, public_settings, without_folders, without_tokens
-from samestep.runs.folder import RunFolder
-from samestep.runs.journal import Line
 
 CARD = "README.md"
 CURVE = "loss.png"

@@ -4,6 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from samestep.checkpoint.run_folder import open_run
 from samestep.config.hub import Hub
 from samestep.console import warn
 from samestep.errors import InputError
@@ -11,7 +12,6 @@ from samestep.publishing.connection import Connection, HubError
 from samestep.publishing.repository import MAIN, is_public, open_repository, require_login
 from samestep.publishing.upload import model_files, upload
 from samestep.publishing.uploader import Uploader
-from samestep.runs.folder import open_run
 
 __all__ = ["Uploader", "check_access", "push"]
 
@@ -66,13 +66,13 @@ def push(
     if private is None:
         private = planned.private or repo_id != planned.repo_id
     if dtype is not None:
-        from samestep.runs.casting import require_dtype
+        from samestep.checkpoint.casting import require_dtype
 
         require_dtype(dtype)
 
     checkpoint = None
     if step is not None or folder.record().get("status") != "finished" or not folder.model.is_dir():
-        from samestep.runs.export import newest_checkpoint
+        from samestep.checkpoint.export import newest_checkpoint
 
         checkpoint = newest_checkpoint(folder, step)
     else:

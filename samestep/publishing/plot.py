@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from samestep.checkpoint.run_folder import RunFolder, open_run
 from samestep.errors import InputError
 from samestep.files import PathLike, replacing, require_writable, user_path
-from samestep.runs.folder import RunFolder, open_run
 
 X_KEYS = {"step": "step", "tokens": "tokens", "time": "train_time"}
 FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")

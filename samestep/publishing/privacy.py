@@ -6,8 +6,8 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.files import cache_folder, user_path
-from samestep.runs.folder import RunFolder
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
@@ -20,7 +20,7 @@ _VOCABULARY_KEY = re.compile(r"_tokens?(_decoder)?$|^chat_template$")
 
 
 def is_hub_id(name: str, run: RunFolder) -> bool:
-    """Whether a model or tokenizer was named by its Hub id. `runs/base` has that shape too."""
+    """Whether a model or tokenizer was named by its Hub id. `checkpoint/base` has that shape too."""
     # The run may have been started from another folder than this one, most likely one above it.
     starts = [Path(), *run.path.absolute().parents]
     return bool(_HUB_ID.fullmatch(name)) and not any(os.path.exists(start / name) for start in starts)  # noqa: PTH110

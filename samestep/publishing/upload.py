@@ -14,6 +14,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config.hub import Hub
 from samestep.errors import InputError, first_line
 from samestep.publishing.card import write_card
@@ -21,7 +22,6 @@ from samestep.publishing.connection import Connection, HubError
 from samestep.publishing.privacy import public_content
 from samestep.publishing.pruning import prune, signature
 from samestep.publishing.repository import commit_model, is_model_file, open_repository
-from samestep.runs.folder import RunFolder
 
 Files = dict[str, Path | bytes]
 
@@ -42,12 +42,12 @@ def upload(
     with tempfile.TemporaryDirectory(prefix=".upload-", dir=scratch) as work:
         model, card, step = Path(work, "model"), Path(work, "card"), None
         if checkpoint:
-            from samestep.runs.export import export_checkpoint
+            from samestep.checkpoint.export import export_checkpoint
 
             step = _step_of(checkpoint)
             export_checkpoint(checkpoint, model, dtype=dtype)
         elif dtype != "fp32":
-            from samestep.runs.casting import cast_model
+            from samestep.checkpoint.casting import cast_model
 
             cast_model(run.model, model, dtype)
         else:

@@ -15,11 +15,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config.hub import Hub
 from samestep.console import say, warn
 from samestep.errors import first_line
 from samestep.publishing.cadence import is_due, warn_if_unmet
-from samestep.runs.folder import RunFolder
 
 # Checkpoints that the run has rotated away may wait for their upload up to either limit.
 BACKLOG_CHECKPOINTS = 1
@@ -58,7 +58,7 @@ class Uploader:
         self._warned = {""}
         shutil.rmtree(self._held, ignore_errors=True)  # left by a run that was killed
 
-        from samestep.runs.checkpoint import checkpoint_folders  # imports torch, which `push` may not need
+        from samestep.checkpoint.reading import checkpoint_folders  # imports torch, which `push` may not need
 
         self._previous = max(checkpoint_folders(run.checkpoints), default=0)
         if hub.every:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from samestep.data.rows import IGNORE
-from samestep.model.batch import Batch
+from samestep.model.inputs import Inputs
 from samestep.parallel.layout import Layout
 from samestep.training.job import Job
 from samestep.training.stops import stopping_without_data
@@ -20,7 +20,7 @@ STEPS_AHEAD = 2
 
 @dataclass(frozen=True)
 class StepBatches:
-    rounds: list[list[Batch]]  # this process's, as `Layout.backward` takes them
+    rounds: list[list[Inputs]]  # this process's, as `Layout.backward` takes them
     trained: int  # tokens that carry a loss, over all processes
     inputs: int  # tokens that are not padding, over all processes
     waited: float = 0.0  # seconds
@@ -56,13 +56,13 @@ class Batches:
         waited = time.perf_counter() - began
         self._request()
 
-        team = self._layout.team
-        trained, inputs, failures = team.total(*(mine.trained, mine.inputs, 0) if mine else (0, 0, 1))
+        world = self._layout.world
+        trained, inputs, failures = world.total(*(mine.trained, mine.inputs, 0) if mine else (0, 0, 1))
         if failures:
             with stopping_without_data():
-                team.each(lambda: reading.result().trained)  # raises the error on all processes
+                world.each(lambda: reading.result().trained)  # raises the error on all processes
 
-        readers = team.size // self._layout.data_size  # the stages of a pipeline all read the same rows
+        readers = world.size // self._layout.data_size  # the stages of a pipeline all read the same rows
         return StepBatches(reading.result().rounds, trained // readers, inputs // readers, waited)
 
     def _request(self) -> None:
@@ -71,19 +71,21 @@ class Batches:
 
     def _read(self, step: int) -> StepBatches:
         recipe, corpus, layout = self._job.recipe, self._job.corpus, self._layout
-        split, count, seq_len = layout.split, recipe.rows_per_step, recipe.data.seq_len
+        batching, count, seq_len = layout.batching, recipe.rows_per_step, recipe.data.seq_len
         first, end = (count * rank // layout.data_size for rank in (layout.data_rank, layout.data_rank + 1))
         rows = corpus.train.read(np.arange(first, end, dtype=np.int64) + step * count)
 
         # Rows that carry no loss fill the gap. Each is one long example of token 0.
-        shape = split.slots, seq_len
+        shape = batching.slots, seq_len
         input_ids, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
-        position_ids = np.tile(np.arange(seq_len, dtype=np.int64), (split.slots, 1))
+        position_ids = np.tile(np.arange(seq_len, dtype=np.int64), (batching.slots, 1))
         input_ids[: len(rows)], targets[: len(rows)] = rows.input_ids, rows.targets
         position_ids[: len(rows)] = rows.position_ids
 
         columns = [input_ids, targets, position_ids] if corpus.packed else [input_ids, targets]
-        pieces = zip(*(torch.from_numpy(column).split(split.rows) for column in columns), strict=True)
-        batches = [Batch.of(*piece) for piece in pieces]
-        rounds = [batches[start : start + split.chunks] for start in range(0, len(batches), split.chunks)]
+        pieces = zip(*(torch.from_numpy(column).split(batching.rows) for column in columns), strict=True)
+        batches = [Inputs.of(*piece) for piece in pieces]
+        rounds = [
+            batches[start : start + batching.chunks] for start in range(0, len(batches), batching.chunks)
+        ]
         return StepBatches(rounds, sum(batch.trained for batch in batches), int(rows.lengths.sum()))

@@ -20,7 +20,7 @@ def explaining(layout: Layout | None = None) -> Iterator[None]:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise TrainingError(_out_of_memory(layout.split.rows if layout else None)) from None
+        raise TrainingError(_out_of_memory(layout.batching.rows if layout else None)) from None
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise

@@ -7,10 +7,10 @@ import torch
 
 from samestep.console import counted, say, warn
 from samestep.errors import InputError, first_line
-from samestep.model.assembly import FastPath
+from samestep.model.building import FastPath
 from samestep.model.device_memory import is_out_of_memory, release_memory
 from samestep.parallel.layout import Layout
-from samestep.parallel.team import Team
+from samestep.parallel.world import World
 from samestep.training.job import Job
 from samestep.training.trials import Trial
 
@@ -23,7 +23,7 @@ PLAIN_FORMS: Mapping[FastPath, str] = {
 }
 
 
-def with_sound_paths(job: Job, team: Team, rows: int) -> Job:
+def with_sound_paths(job: Job, world: World, rows: int) -> Job:
     """The job, less any fast path that raises or disagrees with its plain form on some process."""
     if compiles := job.fast_paths != ["fused_optimizer"]:
         say("Compiling the fast paths, and checking each against its plain form.")
@@ -32,8 +32,8 @@ def with_sound_paths(job: Job, team: Team, rows: int) -> Job:
     for path in PLAIN_FORMS:
         if path not in job.fast_paths:
             continue
-        trial = Trial(job, team.device, rows)
-        faults = team.each(lambda trial=trial, path=path: _fault(trial, path))  # type: ignore[misc]
+        trial = Trial(job, world.device, rows)
+        faults = world.each(lambda trial=trial, path=path: _fault(trial, path))  # type: ignore[misc]
         if fault := next(filter(None, faults), None):
             _tell(path, fault)
             job = replace(job, fallbacks={**job.fallbacks, path: fault})
@@ -41,15 +41,15 @@ def with_sound_paths(job: Job, team: Team, rows: int) -> Job:
             torch.compiler.reset()  # frees the trial's graphs
 
     if compiles:
-        release_memory(team.device)
+        release_memory(world.device)
     return job
 
 
 def eager_blocks(layout: Layout) -> str | None:
     """The blocks that have not compiled under the layout, and why. All processes call this together."""
-    if not layout.team.total(len(layout.eager_blocks))[0]:
+    if not layout.world.total(len(layout.eager_blocks))[0]:
         return None
-    found = {index: why for mine in layout.team.gather(layout.eager_blocks) for index, why in mine.items()}
+    found = {index: why for mine in layout.world.gather(layout.eager_blocks) for index, why in mine.items()}
     first = min(found)
     fault = f"{counted(len(found), 'block')}, from block {first}, did not compile: {found[first]}"
     _tell("compiled_blocks", fault)

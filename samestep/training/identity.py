@@ -37,8 +37,8 @@ _CORRECTED = (
 
 def identity_of(job: Job) -> dict[str, Any]:
     """The contents that a run is made of, wherever their files lie."""
-    base, model = job.blueprint.pretrained, job.recipe.model
-    config = json.loads(job.blueprint.config.to_json_string(use_diff=False))
+    base, model = job.spec.pretrained, job.recipe.model
+    config = json.loads(job.spec.config.to_json_string(use_diff=False))
     return {
         "tokenizer": job.corpus.tokenizer.fingerprint,
         "data": job.corpus.fingerprint,

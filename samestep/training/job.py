@@ -14,16 +14,16 @@ from samestep.data.tokenizers import warn_if_overruled
 from samestep.errors import InputError
 from samestep.evaluation.during_training import Evaluator
 from samestep.model.anatomy import context_of, has_experts
-from samestep.model.assembly import Assembly, Compute, FastPath
 from samestep.model.attention import suits_flex
-from samestep.model.blueprint import Blueprint
+from samestep.model.building import Compute, FastPath, ModelBuilder
 from samestep.model.compiling import asks_for_cuda_graphs
 from samestep.model.configuration import model_config, require_known_keys, without_dropout
+from samestep.model.flops import flops_per_token
 from samestep.model.pretrained import Pretrained
 from samestep.model.soundness import sees_later_tokens
+from samestep.model.spec import ModelSpec
 from samestep.optim.groups import parameter_groups
 from samestep.parallel.launch import DTYPES, Launch
-from samestep.training.arithmetic import flops_per_token
 
 DEFAULT_STEPS = 1000
 # The arithmetic, for each process, that repays compiling: some minutes of it on either kind of device.
@@ -35,7 +35,7 @@ class Job:
     recipe: Recipe
     launch: Launch
     corpus: Corpus
-    blueprint: Blueprint
+    spec: ModelSpec
     evaluator: Evaluator
     steps: int
     fallbacks: Mapping[FastPath, str] = field(default_factory=dict)  # the fast paths not taken, and why
@@ -54,7 +54,7 @@ class Job:
     @property
     def context(self) -> int | None:
         """The most positions that evaluation may use. From scratch, later ones were never trained."""
-        return context_of(self.blueprint.config) if self.blueprint.pretrained else self.recipe.data.seq_len
+        return context_of(self.spec.config) if self.spec.pretrained else self.recipe.data.seq_len
 
     @property
     def compiled(self) -> bool:
@@ -63,10 +63,10 @@ class Job:
             return False
         if settings.compile != "auto":
             return settings.compile
-        changing_shapes = self.blueprint.unpacks or has_experts(self.blueprint.outline)
+        changing_shapes = self.spec.unpacks or has_experts(self.spec.meta_model)
         if changing_shapes or not launch.compiles_well:
             return False
-        flops = flops_per_token(self.blueprint.outline, self.recipe.data.seq_len) * settings.batch_tokens
+        flops = flops_per_token(self.spec.meta_model, self.recipe.data.seq_len) * settings.batch_tokens
         worthwhile = flops * self.steps / launch.processes > WORTH_COMPILING_FLOPS[launch.device_type]
         planned = launch.device_type == "cuda" and not torch.cuda.is_available()  # for another machine's GPUs
         return worthwhile and (planned or _has_compiler(launch.device_type))
@@ -75,22 +75,22 @@ class Job:
     def fast_paths(self) -> list[FastPath]:
         """Those in use. Each may build on the ones before it."""
         on_cuda, compiled = self.launch.device_type == "cuda", self.compiled
-        packs = self.corpus.packed and not self.blueprint.unpacks
+        packs = self.corpus.packed and not self.spec.unpacks
         wanted: dict[FastPath, bool] = {
             "fused_optimizer": True,
             "fused_head": on_cuda or (compiled and self.launch.precision != "fp32"),
-            "flex_attention": on_cuda and packs and suits_flex(self.blueprint.outline),
+            "flex_attention": on_cuda and packs and suits_flex(self.spec.meta_model),
             "compiled_blocks": compiled,
             "cuda_graphs": on_cuda and compiled and asks_for_cuda_graphs(self.recipe.train),
         }
         return [path for path, used in wanted.items() if used and path not in self.fallbacks]
 
-    def assembly(
+    def builder(
         self, device: torch.device, *, resuming: bool = False, fast_paths: Collection[FastPath] | None = None
-    ) -> Assembly:
+    ) -> ModelBuilder:
         paths = frozenset(self.fast_paths if fast_paths is None else fast_paths)
         compute = Compute(device, self.launch.dtype, self.frozen_dtype, paths, self.launch.gathers_weights)
-        return Assembly(self.blueprint, compute, resuming=resuming)
+        return ModelBuilder(self.spec, compute, resuming=resuming)
 
 
 def open_job(recipe: Recipe, launch: Launch) -> Job:
@@ -107,13 +107,13 @@ def open_job(recipe: Recipe, launch: Launch) -> Job:
     pretrained = Pretrained(model.pretrained, model.revision) if model.pretrained else None
     require_known_keys(recipe, pretrained)  # a typing error should not have to wait for the data
     corpus = open_corpus(recipe)
-    blueprint = Blueprint(recipe, model_config(recipe, corpus.tokenizer, pretrained), pretrained)
-    _require_trainable(blueprint)
-    _require_same_layers(blueprint, launch)
-    parameter_groups(blueprint.outline, recipe.optim)
-    warn_if_overruled(corpus.tokenizer, blueprint.config)
-    _warn_of_dropped(blueprint)
-    return Job(recipe, launch, corpus, blueprint, Evaluator(recipe, corpus), _steps(recipe, corpus))
+    spec = ModelSpec(recipe, model_config(recipe, corpus.tokenizer, pretrained), pretrained)
+    _require_trainable(spec)
+    _require_same_layers(spec, launch)
+    parameter_groups(spec.meta_model, recipe.optim)
+    warn_if_overruled(corpus.tokenizer, spec.config)
+    _warn_of_dropped(spec)
+    return Job(recipe, launch, corpus, spec, Evaluator(recipe, corpus), _steps(recipe, corpus))
 
 
 def require_compiler(job: Job) -> None:
@@ -122,9 +122,9 @@ def require_compiler(job: Job) -> None:
         raise InputError(f"train.compile: needs {needs}. Set train.compile=false.")
 
 
-def _require_trainable(blueprint: Blueprint) -> None:
-    kind, behaviour = blueprint.config.model_type, blueprint.behaviour
-    if blueprint.recipe.model.init.zero_output_projections:
+def _require_trainable(spec: ModelSpec) -> None:
+    kind, behaviour = spec.config.model_type, spec.behaviour
+    if spec.recipe.model.init.zero_output_projections:
         if not behaviour.starts_as_identity:
             raise InputError(
                 f"model.init.zero_output_projections: would not make each block of this {kind} start as the "
@@ -132,12 +132,12 @@ def _require_trainable(blueprint: Blueprint) -> None:
             )
         if not behaviour.causal:
             raise sees_later_tokens(kind)
-    if blueprint.unpacks and blueprint.recipe.parallel.pipeline_stages > 1:
+    if spec.unpacks and spec.recipe.parallel.pipeline_stages > 1:
         raise InputError(
             f"parallel.pipeline_stages: this {kind} cannot keep packed examples apart, as a pipeline needs. "
             "Use ZeRO-3 or FSDP."
         )
-    if not blueprint.trained_shapes:
+    if not spec.trained_shapes:
         example = min(behaviour.idle)
         raise InputError(
             f"tuning: text gives no gradient to any of the parameters chosen in this {kind}, such as "
@@ -145,22 +145,22 @@ def _require_trainable(blueprint: Blueprint) -> None:
         )
 
 
-def _require_same_layers(blueprint: Blueprint, launch: Launch) -> None:
+def _require_same_layers(spec: ModelSpec, launch: Launch) -> None:
     """Shards are reduced layer by layer, so processes that skipped different layers would mix them up."""
-    if launch.sharded and any(getattr(module, "layerdrop", 0) for module in blueprint.outline.modules()):
-        keys = [key for key in without_dropout(blueprint.config) if "layerdrop" in key] or ["layerdrop"]
+    if launch.sharded and any(getattr(module, "layerdrop", 0) for module in spec.meta_model.modules()):
+        keys = [key for key in without_dropout(spec.config) if "layerdrop" in key] or ["layerdrop"]
         raise InputError(
             f"model.config.{keys[0]}: each process would drop other layers, which {launch.name} cannot "
             "take. Set it to 0, or use DDP."
         )
 
 
-def _warn_of_dropped(blueprint: Blueprint) -> None:
+def _warn_of_dropped(spec: ModelSpec) -> None:
     """No refusal, since a model that is cut short is a fair way to try a layout."""
-    if dropped := blueprint.dropped():
+    if dropped := spec.dropped():
         more = f" and {len(dropped) - 3} more tensors" if len(dropped) > 3 else ""
         warn(
-            f"model.config drops {', '.join(dropped[:3])}{more} from {blueprint.recipe.model.pretrained}, so "
+            f"model.config drops {', '.join(dropped[:3])}{more} from {spec.recipe.model.pretrained}, so "
             "the run does not start from that model as it was trained."
         )
 

@@ -10,7 +10,7 @@ from samestep.model.device_memory import release_memory
 from samestep.model.seeds import seed_for
 from samestep.optim.schedule import rate_factors
 from samestep.parallel.layout import Layout, Outcome, StepTooLarge
-from samestep.parallel.split import split_step
+from samestep.parallel.micro_batching import micro_batching
 from samestep.training.batches import Batches, StepBatches
 from samestep.training.fallbacks import eager_blocks
 from samestep.training.job import Job
@@ -47,7 +47,7 @@ def train_steps(
             rows, outcome = take_fitting_step(job, layout, batches, progress.step, factor, check_stop)
             reporter.count(rows, outcome, factor, time.perf_counter() - began)
 
-            amend_record(micro_batch_size=layout.split.rows)
+            amend_record(micro_batch_size=layout.batching.rows)
             if compiled and (fault := eager_blocks(layout)):
                 compiled = False
                 amend_record(compiled=False, fallbacks={**job.fallbacks, "compiled_blocks": fault})
@@ -59,22 +59,22 @@ def take_fitting_step(
     """With an `auto` size, a step that runs out of memory is taken again in micro-batches half as large."""
     while True:
         seed_dropout(job.recipe.seed, step, layout)
-        rows, size = batches.take(), layout.split.rows
+        rows, size = batches.take(), layout.batching.rows
         try:
             return rows, take_step(layout, rows, rate_factor, check_stop)
         except StepTooLarge:
             if size == 1 or job.recipe.train.micro_batch_size != "auto":
                 raise
 
-        layout.resplit(split_step(job.recipe, job.launch, (size + 1) // 2))
+        layout.rebatch(micro_batching(job.recipe, job.launch, (size + 1) // 2))
         batches.seek(step)
         warn(
             f"step {step + 1} ran out of memory with {counted(size, 'row')} at a time. It is taken again, "
-            f"and the run goes on, with {layout.split.rows}."
+            f"and the run goes on, with {layout.batching.rows}."
         )
         if "cuda_graphs" in job.fast_paths:
             torch.compiler.reset()  # the graphs of the old size keep their memory
-        release_memory(layout.team.device)
+        release_memory(layout.world.device)
 
 
 def take_step(
@@ -89,7 +89,7 @@ def take_step(
 
 def seed_dropout(seed: int, step: int, layout: Layout) -> None:
     """Afresh at each step, so that a checkpoint needs no generator's state."""
-    chosen, device = seed_for(seed, "dropout", step, layout.team.rank), layout.team.device
+    chosen, device = seed_for(seed, "dropout", step, layout.world.rank), layout.world.device
     torch.default_generator.manual_seed(chosen)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(chosen)

@@ -16,8 +16,8 @@ from samestep.model.head import chunk_tokens
 from samestep.model.tuning import is_adapter
 from samestep.optim.groups import count_moments, parameter_groups
 from samestep.optim.muon import scratch_bytes
+from samestep.parallel.micro_batching import MicroBatching, micro_batching
 from samestep.parallel.shares import Shares, device_shares
-from samestep.parallel.split import Split, split_step
 from samestep.training.job import Job
 
 GIB = 1 << 30
@@ -46,22 +46,24 @@ class Memory:
         return self.weights + self.gradients + self.optimizer + self.activations + self.runtime
 
 
-def estimate(job: Job, split: Split) -> Memory:
-    devices = device_shares(job.recipe, job.launch, split, job.blueprint.outline, job.frozen_dtype.itemsize)
-    tokens = split.rows * job.recipe.data.seq_len
+def estimate(job: Job, batching: MicroBatching) -> Memory:
+    devices = device_shares(job.recipe, job.launch, batching, job.spec.meta_model, job.frozen_dtype.itemsize)
+    tokens = batching.rows * job.recipe.data.seq_len
     return max((_on_device(job, shares, tokens) for shares in devices), key=lambda memory: memory.total)
 
 
-def fitting_split(job: Job, capacity: int) -> Split:
+def fitting_batching(job: Job, capacity: int) -> MicroBatching:
     """The recipe's micro-batch size or, for `auto`, the largest useful one that fits; else one row."""
     recipe, launch = job.recipe, job.launch
     if recipe.train.micro_batch_size != "auto":
-        return split_step(recipe, launch, recipe.train.micro_batch_size)
+        return micro_batching(recipe, launch, recipe.train.micro_batch_size)
 
-    split = split_step(recipe, launch, max(ENOUGH_TOKENS[launch.device_type] // recipe.data.seq_len, 1))
-    while split.rows > 1 and estimate(job, split).total > USABLE_SHARE * capacity:
-        split = split_step(recipe, launch, split.rows - 1)
-    return split
+    batching = micro_batching(
+        recipe, launch, max(ENOUGH_TOKENS[launch.device_type] // recipe.data.seq_len, 1)
+    )
+    while batching.rows > 1 and estimate(job, batching).total > USABLE_SHARE * capacity:
+        batching = micro_batching(recipe, launch, batching.rows - 1)
+    return batching
 
 
 def capacity_of(device: torch.device) -> int:
@@ -86,9 +88,9 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def _on_device(job: Job, shares: Shares, tokens: int) -> Memory:
-    outline = job.blueprint.outline
-    trained, moments = count_trained(outline), count_moments(outline, job.recipe.optim)
-    frozen = count_parameters(outline) - trained
+    meta_model = job.spec.meta_model
+    trained, moments = count_trained(meta_model), count_moments(meta_model, job.recipe.optim)
+    frozen = count_parameters(meta_model) - trained
 
     copies = shares.gathered + _cast_bytes(job, shares)
     weights = trained * shares.weights + frozen * shares.frozen + copies
@@ -108,8 +110,8 @@ def _cast_bytes(job: Job, shares: Shares) -> int:
 
 def _pass_bytes(job: Job, shares: Shares, tokens: int) -> float:
     """What the forward pass keeps, and on top of that the head's work or a block's backward pass."""
-    outline = job.blueprint.outline
-    embedding, head = outline.get_input_embeddings().weight, outline.get_output_embeddings().weight
+    meta_model = job.spec.meta_model
+    embedding, head = meta_model.get_input_embeddings().weight, meta_model.get_output_embeddings().weight
     per_token, working = _block_bytes_per_token(job, shares)
     kept: float = tokens * (per_token * shares.in_flight + shares.messages * embedding.shape[1] * 4)
 
@@ -123,25 +125,25 @@ def _pass_bytes(job: Job, shares: Shares, tokens: int) -> float:
         return kept + in_head + in_block
 
     if shares.late_gradients:  # they take the place of as many activations
-        kept = max(kept - count_trained(outline) * shares.gradients, 0)
+        kept = max(kept - count_trained(meta_model) * shares.gradients, 0)
     waiting = gradient if head is embedding else 0  # the head's part of it, for the embedding's
     return kept + max(in_head, in_block + waiting)
 
 
 def _blocks(job: Job, shares: Shares) -> list[nn.Module]:
-    return list(blocks_of(job.blueprint.outline)[1])[shares.blocks]
+    return list(blocks_of(job.spec.meta_model)[1])[shares.blocks]
 
 
 def _residual_bytes(job: Job, shares: Shares) -> int:
     """Of one token's hidden state."""
-    width = job.blueprint.outline.get_input_embeddings().embedding_dim
+    width = job.spec.meta_model.get_input_embeddings().embedding_dim
     return width * (4 if shares.autocasts else job.launch.dtype.itemsize)
 
 
 def _block_bytes_per_token(job: Job, shares: Shares) -> tuple[int, int]:
     """What all blocks keep for the backward pass, and what the backward pass of one adds."""
     blocks, compiled, size = _blocks(job, shares), job.compiled, job.launch.dtype.itemsize
-    config, width = job.blueprint.config, job.blueprint.outline.get_input_embeddings().embedding_dim
+    config, width = job.spec.config, job.spec.meta_model.get_input_embeddings().embedding_dim
     experts = getattr(config, "num_experts_per_tok", 1) or 1
 
     def kept(block: nn.Module, *, inputs: bool) -> int:
@@ -178,20 +180,20 @@ def _kept_numbers(block: nn.Module, experts: int, *, compiled: bool, inputs: boo
 
 
 def _update_bytes(job: Job) -> int:
-    outline = job.blueprint.outline
+    meta_model = job.spec.meta_model
     names = [
-        name for group in parameter_groups(outline, job.recipe.optim) if group.muon for name in group.names
+        name for group in parameter_groups(meta_model, job.recipe.optim) if group.muon for name in group.names
     ]
-    return scratch_bytes([outline.get_parameter(name).numel() for name in names])
+    return scratch_bytes([meta_model.get_parameter(name).numel() for name in names])
 
 
 def _head_bytes(job: Job, shares: Shares, tokens: int) -> int:
-    head, launch = job.blueprint.outline.get_output_embeddings().weight, job.launch
+    head, launch = job.spec.meta_model.get_output_embeddings().weight, job.launch
     vocabulary, size = len(head), launch.dtype.itemsize
     states = 3 * tokens * _residual_bytes(job, shares)  # before and after the last norm, and their gradient
     cast = head.numel() * size * (shares.autocasts and head.requires_grad)
 
-    if any(getattr(job.blueprint.config, key, None) for key in _SCALED_LOGITS):
+    if any(getattr(job.spec.config, key, None) for key in _SCALED_LOGITS):
         return states + cast + tokens * vocabulary * 16
     logits = min(tokens, chunk_tokens(launch.device_type, vocabulary)) * vocabulary
     if launch.device_type == "cpu" and launch.precision == "fp32":

@@ -9,12 +9,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from samestep import __version__
+from samestep.checkpoint.reading import INDEX, checkpoint_folders
+from samestep.checkpoint.run_folder import FORMAT_VERSION, RunFolder
 from samestep.errors import InputError
 from samestep.files import write_json
 from samestep.model.anatomy import count_parameters
-from samestep.parallel.split import Split
-from samestep.runs.checkpoint import INDEX, checkpoint_folders
-from samestep.runs.folder import FORMAT_VERSION, RunFolder
+from samestep.parallel.micro_batching import MicroBatching
 from samestep.training.job import Job
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft")
@@ -49,7 +49,9 @@ def earlier_record(run: RunFolder) -> dict[str, Any] | None:
     return None
 
 
-def new_record(job: Job, split: Split, identity: dict[str, Any], run_id: str | None) -> dict[str, Any]:
+def new_record(
+    job: Job, batching: MicroBatching, identity: dict[str, Any], run_id: str | None
+) -> dict[str, Any]:
     launch = job.launch
     return {
         "format_version": FORMAT_VERSION,
@@ -61,9 +63,9 @@ def new_record(job: Job, split: Split, identity: dict[str, Any], run_id: str | N
         "precision": launch.precision,
         "compiled": job.compiled,
         "fallbacks": dict(job.fallbacks),
-        "micro_batch_size": split.rows,
+        "micro_batch_size": batching.rows,
         "steps": job.steps,
-        "parameters": count_parameters(job.blueprint.outline),
+        "parameters": count_parameters(job.spec.meta_model),
         "recipe": job.recipe.model_dump(mode="json"),
         "data_fingerprint": job.corpus.fingerprint,
         "validation_fingerprint": job.evaluator.validation_fingerprint,

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from samestep.checkpoint.journal import append_line
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.console import warn
 from samestep.errors import TrainingError
 from samestep.model.anatomy import aux_loss_weight
+from samestep.model.flops import peak_tokens_per_s
 from samestep.model.scorer import Scorer
 from samestep.parallel.layout import Layout, Outcome
-from samestep.runs.folder import RunFolder
-from samestep.runs.journal import append_line
-from samestep.training.arithmetic import peak_tokens_per_s
 from samestep.training.batches import StepBatches
 from samestep.training.display import Display
 from samestep.training.job import Job
@@ -41,7 +41,7 @@ class Reporter:
         self._display = Display(progress.step, job.steps)
         self._scale = layout.loss_scale  # of the step to come
         self._peak_rate = peak_tokens_per_s(
-            job.blueprint.outline, job.recipe.data.seq_len, layout.team.device, job.launch.dtype
+            job.spec.meta_model, job.recipe.data.seq_len, layout.world.device, job.launch.dtype
         )
 
     def count(self, batches: StepBatches, outcome: Outcome, rate_factor: float, seconds: float) -> None:
@@ -64,8 +64,8 @@ class Reporter:
             "tokens_per_s": rate,
             "tokens_per_s_per_device": rate / job.launch.processes,
             "epoch": job.epochs_after(progress.step),
-            "peak_memory_gib": peak_bytes(self._layout.team.device) / GIB,
-            "aux_loss": outcome.aux_loss_sum / trained if aux_loss_weight(job.blueprint.config) else None,
+            "peak_memory_gib": peak_bytes(self._layout.world.device) / GIB,
+            "aux_loss": outcome.aux_loss_sum / trained if aux_loss_weight(job.spec.config) else None,
             "loss_scale": scale and scale.value,
             "mfu": self._peak_rate and rate / job.launch.processes / self._peak_rate,
             "skipped": None if outcome.applied else True,
@@ -92,7 +92,7 @@ class Reporter:
         scores, samples = {}, []
         with self._evaluating():
             if last or step == 0 or _divides(recipe.eval.every, step):
-                scores = _finite(self._job.evaluator.scores(self._scorer, self._layout.split.rows))
+                scores = _finite(self._job.evaluator.scores(self._scorer, self._layout.batching.rows))
             broken = scores.get("val_loss", 0) is None or progress.nonfinite_streak
             if (last or (step > 0 and _divides(sample_every, step))) and not broken:
                 samples = self._job.evaluator.samples(self._scorer, step)

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from samestep.checkpoint.journal import cut_after
+from samestep.checkpoint.reading import Checkpoint, Damaged, checkpoint_folders
+from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.writing import clear_drafts
 from samestep.console import counted, warn
 from samestep.errors import InputError
 from samestep.files import remove
 from samestep.optim.scaling import LossScale
 from samestep.parallel.layout import Layout
-from samestep.parallel.team import Team
-from samestep.runs.checkpoint import Checkpoint, Damaged, checkpoint_folders
-from samestep.runs.folder import RunFolder
-from samestep.runs.journal import cut_after
-from samestep.runs.writing import clear_drafts
+from samestep.parallel.world import World
 from samestep.training.progress import Progress
 
 
@@ -37,11 +37,11 @@ class Start:
         return Progress(**self.state.get("progress", {}))
 
 
-def find_start(run: RunFolder, team: Team) -> Start:
+def find_start(run: RunFolder, world: World) -> Start:
     """The newest whole checkpoint. The processes share the work of checking it. Nothing is changed."""
     damaged: dict[Path, str] = {}
-    for folder in team.on_main(lambda: list(checkpoint_folders(run.checkpoints).values())):
-        if not (damage := _damage(folder, team)):
+    for folder in world.on_main(lambda: list(checkpoint_folders(run.checkpoints).values())):
+        if not (damage := _damage(folder, world)):
             return Start(Checkpoint.open(folder), damaged)
         damaged[folder] = damage
 
@@ -54,14 +54,14 @@ def find_start(run: RunFolder, team: Team) -> Start:
     return Start(None, {})
 
 
-def _damage(folder: Path, team: Team) -> str | None:
+def _damage(folder: Path, world: World) -> str | None:
     def my_share() -> str | None:
         try:
-            return Checkpoint.open(folder).damage(team.rank, team.size)
+            return Checkpoint.open(folder).damage(world.rank, world.size)
         except Damaged as error:
             return str(error)
 
-    return next(filter(None, team.each(my_share)), None)
+    return next(filter(None, world.each(my_share)), None)
 
 
 def rewind(run: RunFolder, start: Start, progress: Progress) -> None:

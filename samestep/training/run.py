@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Overrides, RecipeLike, load_recipe
 from samestep.console import is_main_process, say
 from samestep.errors import InputError
 from samestep.files import require_writable, user_path
 from samestep.parallel.launch import read_launch
-from samestep.parallel.team import Team, joined
+from samestep.parallel.world import World, joined
 from samestep.publishing.hub import check_access
-from samestep.runs.folder import RunFolder
 from samestep.training.failures import explaining
 from samestep.training.fallbacks import with_sound_paths
 from samestep.training.identity import changes_since, identity_of
@@ -21,7 +21,7 @@ from samestep.training.job import Job, open_job, require_compiler
 from samestep.training.length import warn_if_rounded_up
 from samestep.training.record import earlier_record, holding, new_record
 from samestep.training.resuming import Start, find_start
-from samestep.training.starting import agreed_split, announce, ready_layout, require_same_everywhere
+from samestep.training.starting import agreed_batching, announce, ready_layout, require_same_everywhere
 from samestep.training.stint import run_stint
 from samestep.training.stops import Stops
 from samestep.training.trackers import check_trackers
@@ -51,43 +51,43 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> TrainResult:
 
     job = open_job(chosen, launch)
     warn_if_rounded_up(chosen, job.steps, job.epochs)
-    job.blueprint.open_weights()
+    job.spec.open_weights()
     require_compiler(job)
     identity, minutes = identity_of(job), chosen.train.stop_after_minutes
 
-    with explaining(), joined(launch) as team, ExitStack() as at_the_end:
+    with explaining(), joined(launch) as world, ExitStack() as at_the_end:
         with Stops(launch.launcher, minutes and began + 60 * minutes) as stops:
-            team.on_main(lambda: at_the_end.enter_context(holding(run)))
-            status = _train_in(run, job, identity, team, stops, at_the_end)
-        line = team.on_main(run.last_metrics)
-        team.on_main(at_the_end.close)  # waits for uploads, which Ctrl-C can now cut short
+            world.on_main(lambda: at_the_end.enter_context(holding(run)))
+            status = _train_in(run, job, identity, world, stops, at_the_end)
+        line = world.on_main(run.last_metrics)
+        world.on_main(at_the_end.close)  # waits for uploads, which Ctrl-C can now cut short
     return TrainResult(run.path, status, line.get("step", job.steps), line)
 
 
 def _train_in(
-    run: RunFolder, job: Job, identity: dict[str, Any], team: Team, stops: Stops, at_the_end: ExitStack
+    run: RunFolder, job: Job, identity: dict[str, Any], world: World, stops: Stops, at_the_end: ExitStack
 ) -> Literal["finished", "stopped"]:
-    require_same_everywhere(job, identity, team)
-    before = team.on_main(lambda: earlier_record(run))
-    has_model = team.on_main(run.model.is_dir)
+    require_same_everywhere(job, identity, world)
+    before = world.on_main(lambda: earlier_record(run))
+    has_model = world.on_main(run.model.is_dir)
     if before and has_model and _is_finished(before, job, identity):
         return "finished"
 
-    start = find_start(run, team)
+    start = find_start(run, world)
     if start.checkpoint:
         _require_resumable(start, job, identity)
     elif has_model:
         raise InputError(f"run_dir: {run.path} has no checkpoint left to go on from. Choose a new run_dir.")
     elif before:
         say(f"{run.path} has no checkpoint, so the run starts from step 0.")
-    team.on_main(lambda: check_access(job.recipe.hub))
+    world.on_main(lambda: check_access(job.recipe.hub))
 
-    split = agreed_split(job, team, start.state)
-    job = with_sound_paths(job, team, split.rows)
-    layout = ready_layout(job, team, split, start)
+    batching = agreed_batching(job, world, start.state)
+    job = with_sound_paths(job, world, batching.rows)
+    layout = ready_layout(job, world, batching, start)
     announce(job, layout)
     run_id = (start.state or before or {}).get("run_id")
-    record = team.on_main(lambda: new_record(job, layout.split, identity, run_id))
+    record = world.on_main(lambda: new_record(job, layout.batching, identity, run_id))
     return run_stint(job, layout, run, record, start, stops, at_the_end)
 
 

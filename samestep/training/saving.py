@@ -9,16 +9,16 @@ from typing import Any
 
 import psutil
 
+from samestep.checkpoint.reading import checkpoint_folders, folder_name
+from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.stock import stock_files
+from samestep.checkpoint.writing import Snapshot, write_checkpoint
 from samestep.console import warn
 from samestep.errors import TrainingError
 from samestep.files import flush_to_disk, remove
 from samestep.parallel.layout import Layout, Slice
-from samestep.parallel.team import Team
+from samestep.parallel.world import World
 from samestep.publishing.hub import Uploader
-from samestep.runs.checkpoint import checkpoint_folders, folder_name
-from samestep.runs.folder import RunFolder
-from samestep.runs.stock import stock_files
-from samestep.runs.writing import Snapshot, write_checkpoint
 from samestep.training.job import Job
 from samestep.training.progress import Progress
 
@@ -44,9 +44,9 @@ class Saver:
         self._saved_step, self._saved_at = saved_step, time.monotonic()
         self._postponed = self._warned = False
 
-        team = layout.team
-        self._stock_files = team.on_main(lambda: stock_files(job.blueprint, job.corpus))
-        self._background = team.in_background() if self._writes_in_background() else None
+        world = layout.world
+        self._stock_files = world.on_main(lambda: stock_files(job.spec, job.corpus))
+        self._background = world.in_background() if self._writes_in_background() else None
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
@@ -59,7 +59,7 @@ class Saver:
         if self._postponed and not progress.nonfinite_streak and progress.step != self._saved_step:
             snapshot = self._snapshot(progress)
             if not self._background:
-                self._write(snapshot, self._layout.team)
+                self._write(snapshot, self._layout.world)
                 return
             arguments = snapshot.copied(), self._background
             self._thread = threading.Thread(target=self._write_beside, args=arguments, daemon=True)
@@ -69,7 +69,7 @@ class Saver:
         """Return once this step's checkpoint is whole."""
         self.wait()
         if progress.step != self._saved_step:
-            self._write(self._snapshot(progress), self._layout.team)
+            self._write(self._snapshot(progress), self._layout.world)
         return self._run.checkpoints / folder_name(progress.step)
 
     def wait(self) -> None:
@@ -84,7 +84,7 @@ class Saver:
         settings, step, epochs_after = self._settings, progress.step, self._job.epochs_after
         late = False
         if minutes := settings.every_minutes:  # the processes' clocks differ, so they vote
-            [votes] = self._layout.team.total(time.monotonic() - self._saved_at > minutes * 60)
+            [votes] = self._layout.world.total(time.monotonic() - self._saved_at > minutes * 60)
             late = votes > 0
         return (
             late
@@ -100,30 +100,30 @@ class Saver:
         scale = self._layout.loss_scale
         state = {key: value for key, value in self._record.items() if key not in ("format_version", "status")}
         state |= {"progress": dataclasses.asdict(progress), "loss_scale": scale and dataclasses.asdict(scale)}
-        return Snapshot(state, self._job.blueprint.trained_shapes, self._owned(), self._stock_files)
+        return Snapshot(state, self._job.spec.trained_shapes, self._owned(), self._stock_files)
 
     def _owned(self) -> list[Slice]:
         return [piece for piece in self._layout.slices() if piece.owned]
 
-    def _write_beside(self, snapshot: Snapshot, team: Team) -> None:
+    def _write_beside(self, snapshot: Snapshot, world: World) -> None:
         try:
-            self._write(snapshot, team)
+            self._write(snapshot, world)
         except BaseException as error:
             self._error = error
 
-    def _write(self, snapshot: Snapshot, team: Team) -> None:
+    def _write(self, snapshot: Snapshot, world: World) -> None:
         progress, began = snapshot.state["progress"], time.monotonic()
         folder = self._run.checkpoints / folder_name(progress["step"])
         try:
-            team.on_main(self._flush_journals)
-            write_checkpoint(folder, snapshot, team)
+            world.on_main(self._flush_journals)
+            write_checkpoint(folder, snapshot, world)
         except (OSError, FloatingPointError) as error:
             cause = getattr(error, "strerror", None) or error
             raise TrainingError(
                 f"could not write {folder}: {cause}. Earlier checkpoints are intact."
             ) from None
 
-        if team.is_main:
+        if world.is_main:
             self._warn_if_slow(time.monotonic() - began)
             if self._uploader:
                 self._uploader.checkpoint(folder)
@@ -155,9 +155,9 @@ class Saver:
     def _writes_in_background(self) -> bool:
         if self._settings.background != "auto":
             return self._settings.background
-        team = self._layout.team
-        [size] = team.total(
+        world = self._layout.world
+        [size] = world.total(
             sum(tensor.nbytes for piece in self._owned() for tensor in piece.tensors.values())
         )
-        unfit = team.device.type == "cpu" or size > COPY_SHARE * psutil.virtual_memory().available
-        return team.total(unfit) == [0]
+        unfit = world.device.type == "cpu" or size > COPY_SHARE * psutil.virtual_memory().available
+        return world.total(unfit) == [0]

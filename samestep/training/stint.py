@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any, Literal
 
+from samestep.checkpoint.export import export_checkpoint
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import load_recipe
 from samestep.console import say, warn
 from samestep.errors import InputError, first_line
@@ -13,8 +15,6 @@ from samestep.parallel.layout import Layout
 from samestep.parallel.scoring import LayoutScorer
 from samestep.publishing.hub import Uploader
 from samestep.publishing.plot import plot
-from samestep.runs.export import export_checkpoint
-from samestep.runs.folder import RunFolder
 from samestep.training.failures import explaining
 from samestep.training.job import Job
 from samestep.training.loop import train_steps
@@ -37,20 +37,20 @@ def run_stint(
     at_the_end: ExitStack,
 ) -> Literal["finished", "stopped"]:
     """All processes call this. What must wait for uploads goes on `at_the_end`."""
-    team, progress = layout.team, start.progress()
+    world, progress = layout.world, start.progress()
     if progress.step == job.steps != start.state["steps"]:
         progress.reported = False  # the run was shortened to here, so this step owes the last evaluation
     if progress.best_step is not None and not _validates_alike(start.state, record):
         say(f"notice: with other validation rows, step {progress.best_step} no longer counts as the best.")
         progress.best_val_loss = progress.best_step = None
 
-    team.on_main(lambda: set_status(run, record, "running"))
-    team.each(lambda: require_shared(run, record["run_id"]))
-    team.on_main(lambda: rewind(run, start, progress))
+    world.on_main(lambda: set_status(run, record, "running"))
+    world.each(lambda: require_shared(run, record["run_id"]))
+    world.on_main(lambda: rewind(run, start, progress))
 
-    trackers = Trackers(job.recipe, run) if team.is_main else None
-    uploader = Uploader(job.recipe.hub, run) if team.is_main else None
-    check_stop = partial(stops.check, team)
+    trackers = Trackers(job.recipe, run) if world.is_main else None
+    uploader = Uploader(job.recipe.hub, run) if world.is_main else None
+    check_stop = partial(stops.check, world)
     reporter = Reporter(job, layout, LayoutScorer(layout, job.context, check_stop), run, progress, trackers)
     saver = Saver(job, layout, run, record, progress.step if start.checkpoint else None, uploader)
     stops.trouble = saver.has_failed
@@ -58,7 +58,7 @@ def run_stint(
     def amend_record(**facts: Any) -> None:
         if any(record[key] != value for key, value in facts.items()):
             record.update(facts)
-            team.on_main(lambda: set_status(run, record, "running"))
+            world.on_main(lambda: set_status(run, record, "running"))
 
     failed, reason = True, None
     if uploader:
@@ -73,15 +73,15 @@ def run_stint(
         return_freed_memory()
         checkpoint = saver.save(progress)
         if reason:
-            team.on_main(lambda: set_status(run, record, "stopped", stopped_by=reason))
+            world.on_main(lambda: set_status(run, record, "stopped", stopped_by=reason))
         else:
-            team.on_main(lambda: export_checkpoint(checkpoint, run.model))
-            team.on_main(lambda: set_status(run, record, "finished"))
+            world.on_main(lambda: export_checkpoint(checkpoint, run.model))
+            world.on_main(lambda: set_status(run, record, "finished"))
         failed = False
     except BaseException as error:
         with suppress(Exception):
             saver.wait()
-        if team.is_main:
+        if world.is_main:
             with suppress(OSError):
                 set_status(run, record, "failed", error=first_line(error))
         raise

@@ -12,7 +12,7 @@ from typing import Any, Self
 from samestep.console import warn
 from samestep.errors import InputError
 from samestep.parallel.launcher import Launcher
-from samestep.parallel.team import Team
+from samestep.parallel.world import World
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
@@ -52,11 +52,11 @@ class Stops:
         for number, handler in self._replaced.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
-    def check(self, team: Team) -> None:
+    def check(self, world: World) -> None:
         """Raise `Stopped` if any process has a reason to. All processes call this together."""
         reason = self._reason()
-        if team.total(reason is not None)[0]:
-            raise Stopped(next(found for found in team.gather(reason) if found))
+        if world.total(reason is not None)[0]:
+            raise Stopped(next(found for found in world.gather(reason) if found))
 
     def _note(self, number: int, _: object) -> None:
         self.signalled = signal.Signals(number).name

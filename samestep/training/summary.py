@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from samestep.console import counted
 from samestep.model.anatomy import count_parameters, count_trained
-from samestep.parallel.split import Split
+from samestep.parallel.micro_batching import MicroBatching
 from samestep.training.job import Job
 
 
-def summarise(job: Job, split: Split) -> list[tuple[str, str]]:
+def summarise(job: Job, batching: MicroBatching) -> list[tuple[str, str]]:
     """Labels and their text."""
-    recipe, corpus, outline = job.recipe, job.corpus, job.blueprint.outline
+    recipe, corpus, meta_model = job.recipe, job.corpus, job.spec.meta_model
     optim, schedule = recipe.optim, recipe.schedule
     origin = f"from {recipe.model.pretrained}" if recipe.model.pretrained else "from scratch"
     rows, held_out = corpus.train.rows_per_epoch, sum(len(source) for source in corpus.val)
@@ -21,7 +21,7 @@ def summarise(job: Job, split: Split) -> list[tuple[str, str]]:
     matrices = f", {optim.muon.lr:g} for the matrices" if optim.name == "muon" else ""
 
     return [
-        ("model", f"{type(outline).__name__} {origin}"),
+        ("model", f"{type(meta_model).__name__} {origin}"),
         ("parameters", _parameters(job)),
         *([("trained", _trained_names(job))] if recipe.tuning.method != "full" else []),
         *(("", note) for note in _model_notes(job)),
@@ -37,7 +37,10 @@ def summarise(job: Job, split: Split) -> list[tuple[str, str]]:
             f"{optim.name} at {optim.lr:g}{matrices}, {schedule.name}, {schedule.warmup_steps} of warm-up",
         ),
         ("layout", f"{job.launch}{', compiled' if job.compiled else ''}"),
-        ("each step", f"{split.rounds * split.chunks} x {counted(split.rows, 'row')} on each process"),
+        (
+            "each step",
+            f"{batching.slots // batching.rows} x {counted(batching.rows, 'row')} on each process",
+        ),
     ]
 
 
@@ -47,15 +50,15 @@ def aligned(entries: list[tuple[str, str]]) -> str:
 
 
 def _parameters(job: Job) -> str:
-    shapes = job.blueprint.trained_shapes.values()
-    total, trained = count_parameters(job.blueprint.outline), count_trained(job.blueprint.outline)
+    shapes = job.spec.trained_shapes.values()
+    total, trained = count_parameters(job.spec.meta_model), count_trained(job.spec.meta_model)
     matrices = sum(math.prod(shape) for shape in shapes if len(shape) >= 2)
     which = "all train" if trained == total else f"{trained:,} train ({trained / total:.2%})"
     return f"{total:,}; {which}: {matrices:,} in matrices, {trained - matrices:,} without weight decay"
 
 
 def _model_notes(job: Job) -> Iterator[str]:
-    behaviour, kind = job.blueprint.behaviour, job.blueprint.config.model_type
+    behaviour, kind = job.spec.behaviour, job.spec.config.model_type
     if idle := behaviour.idle:
         yield f"{counted(len(idle), 'tensor')} with no gradient from text, such as {min(idle)}: frozen"
     if behaviour.failure:
@@ -63,12 +66,12 @@ def _model_notes(job: Job) -> Iterator[str]:
             f"{kind} could not be tried on the CPU ({behaviour.failure}), so it runs as stock, and weight "
             "decay reaches any tensor that gets no gradient"
         )
-    if job.blueprint.unpacks:
+    if job.spec.unpacks:
         yield f"{kind} cannot keep packed examples apart, so each runs by itself: the same step, but slower"
     if behaviour.minds_padding and job.launch.gathers_weights:
         yield f"{job.launch.name} pads them, which may move this model's loss a little; DDP and ZeRO-2 do not"
 
 
 def _trained_names(job: Job) -> str:
-    kinds = Counter(re.sub(r"\.\d+\.", ".*.", name) for name in job.blueprint.trained_shapes)
+    kinds = Counter(re.sub(r"\.\d+\.", ".*.", name) for name in job.spec.trained_shapes)
     return "\n".join(name + (f" ({count})" if "*" in name else "") for name, count in kinds.items())

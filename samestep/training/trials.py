@@ -15,13 +15,13 @@ from torch.optim import AdamW, Optimizer
 
 from samestep.console import warn
 from samestep.model.anatomy import blocks_of
-from samestep.model.assembly import Assembly, FastPath
-from samestep.model.batch import Batch
+from samestep.model.building import FastPath, ModelBuilder
 from samestep.model.compiling import compile_head_step
 from samestep.model.configuration import without_dropout
 from samestep.model.device_memory import is_out_of_memory
 from samestep.model.head import LEAST_CHUNK_TOKENS, Head, Step, chunk_tokens, eager_step
-from samestep.model.skeleton import fill
+from samestep.model.inputs import Inputs
+from samestep.model.meta import materialize
 from samestep.optim.optimizer import fused_adamw
 from samestep.training.job import Job
 
@@ -53,12 +53,12 @@ class Trial:
             return _difference(fused, self._head(eager_step, LEAST_CHUNK_TOKENS), tolerance)
 
         beneath = self.job.fast_paths[: self.job.fast_paths.index(path)]
-        assembly = self._first_block_filled([*beneath, path])
+        builder = self._first_block_filled([*beneath, path])
         for _ in range(_GRAPH_CALLS if path == "cuda_graphs" else 1):
-            found = self._block(assembly)
-        if assembly.eager_blocks:
-            return assembly.eager_blocks[0]
-        del assembly
+            found = self._block(builder)
+        if builder.eager_blocks:
+            return builder.eager_blocks[0]
+        del builder
 
         try:
             expected = self._block(plain := self._first_block_filled([]))
@@ -86,7 +86,7 @@ class Trial:
     def _head(self, step: Step, at_once: int | None = None) -> Results:
         draw, vocabulary = (
             _drawing(self.device),
-            len(self.job.blueprint.outline.get_output_embeddings().weight),
+            len(self.job.spec.meta_model.get_output_embeddings().weight),
         )
         tokens = min(self.rows * self.job.recipe.data.seq_len, chunk_tokens(self.device.type, vocabulary))
         # Logits this far apart make the softmax a good part of the gradient, beside the target.
@@ -98,28 +98,28 @@ class Trial:
         loss = torch.stack([head.loss(states, wanted, 0.5) for states, wanted in pieces]).sum()
         return {"loss": loss.detach(), "input's gradient": torch.autograd.grad(loss, hidden)[0]}
 
-    def _first_block_filled(self, paths: Collection[FastPath]) -> Assembly:
+    def _first_block_filled(self, paths: Collection[FastPath]) -> ModelBuilder:
         """With all outside the blocks too. The run's own weights may be zeros, which would hide a fault."""
-        assembly, draw = self.job.assembly(self.device, fast_paths=paths), _drawing(self.device)
-        later = set(blocks_of(assembly.model)[1][1:].parameters())
-        for name, parameter in assembly.model.named_parameters():
+        builder, draw = self.job.builder(self.device, fast_paths=paths), _drawing(self.device)
+        later = set(blocks_of(builder.model)[1][1:].parameters())
+        for name, parameter in builder.model.named_parameters():
             if parameter not in later:
                 shape, launch = parameter.shape, self.job.launch
                 is_gain = len(shape) == 1 and not name.endswith("bias")
                 value = draw(*shape).mul_(max(shape[-2:], default=1) ** -0.5).add_(is_gain)
-                fill(
+                materialize(
                     parameter,
-                    value.to(launch.dtype if launch.sharded else assembly.dtype_of(parameter)),
+                    value.to(launch.dtype if launch.sharded else builder.dtype_of(parameter)),
                 )
         if not self.job.launch.sharded:
-            assembly.keep_residual_in_fp32()
-        return assembly
+            builder.keep_residual_in_fp32()
+        return builder
 
-    def _block(self, assembly: Assembly, nudge: float = 0.0) -> Results:
+    def _block(self, builder: ModelBuilder, nudge: float = 0.0) -> Results:
         """The first block's output and gradients, on what the model passes to it."""
-        block, config = blocks_of(assembly.model)[1][0], assembly.model.config
+        block, config = blocks_of(builder.model)[1][0], builder.model.config
         torch.compiler.cudagraph_mark_step_begin()
-        args, kwargs = _arguments_of(block, assembly, self._batch())
+        args, kwargs = _arguments_of(block, builder, self._batch())
         hidden = args[0] if args else kwargs["hidden_states"]
         hidden.detach().mul_(1 + nudge * _drawing(self.device)(*hidden.shape).flip(-1))
         hidden.requires_grad_()
@@ -129,7 +129,7 @@ class Trial:
         for name, module in block.named_modules():
             if "lora_dropout" in name and self.job.recipe.tuning.dropout:
                 module.eval()
-        with assembly.objective.autocast(self.device):
+        with builder.language_model.autocast(self.device):
             output = block(*args, **kwargs)
         output = output if isinstance(output, Tensor) else output[0]
 
@@ -139,19 +139,19 @@ class Trial:
         results = {"output": output, **{f"{k}'s gradient": g for k, g in zip(leaves, gradients, strict=True)}}
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in results.items()}
 
-    def _batch(self) -> Batch:
+    def _batch(self) -> Inputs:
         length, vocabulary = self.job.recipe.data.seq_len, self.job.corpus.tokenizer.vocab_size
         ids = torch.randint(vocabulary, (self.rows, length), generator=torch.Generator().manual_seed(0))
         example_lengths = length // 5 + 1 + torch.arange(self.rows)[:, None] % 3
         positions = torch.arange(length) % example_lengths if self.job.corpus.packed else None
-        return Batch.of(ids, ids, positions).to(self.device)
+        return Inputs.of(ids, ids, positions).to(self.device)
 
 
 class _Reached(Exception):
     """The forward pass has got as far as it needs to."""
 
 
-def _arguments_of(block: nn.Module, assembly: Assembly, batch: Batch) -> tuple[Any, dict[str, Any]]:
+def _arguments_of(block: nn.Module, builder: ModelBuilder, batch: Inputs) -> tuple[Any, dict[str, Any]]:
     calls = []
 
     def stop(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -159,7 +159,7 @@ def _arguments_of(block: nn.Module, assembly: Assembly, batch: Batch) -> tuple[A
         raise _Reached
 
     with block.register_forward_pre_hook(stop, with_kwargs=True), torch.no_grad(), suppress(_Reached):
-        assembly.objective(batch)
+        builder.language_model(batch)
     return calls[0]
 
 

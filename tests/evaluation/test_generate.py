@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from samestep.config import load_recipe
 from samestep.data.tokenizers import chars_tokenizer, from_transformers
 from samestep.errors import InputError
-from samestep.evaluation.generate import chat, generate
+from samestep.inference.generate import chat, generate
 from samestep.model.local import LocalScorer
 
 LETTERS = [*map(chr, range(32, 127)), "\n"]

@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from samestep.errors import InputError
-from samestep.evaluation.generate import generate
-from samestep.evaluation.loading import load
+from samestep.inference.generate import generate
+from samestep.inference.loading import load
 
 DEFAULTS = {"tokenizer": None, "device": "cpu", "precision": "auto"}
 

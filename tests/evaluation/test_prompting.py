@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samestep.data.tokenizers import from_transformers
-from samestep.evaluation.prompting import Prompter
+from samestep.inference.prompting import Prompter
 
 texts = st.lists(
     st.sampled_from([" ", "  ", "\n", " the", "name", " .", "é", "日本", "🙂", " 🙂"]), max_size=8

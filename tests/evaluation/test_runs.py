@@ -2,9 +2,9 @@
 
 import pytest
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.evaluation.evaluate import evaluate
-from samestep.evaluation.generate import generate
-from samestep.runs.folder import RunFolder
+from samestep.inference.generate import generate
 
 
 @pytest.mark.parametrize(("overrides", "status"), [([], 0), (["train.stop_at_step=2"], 75)])

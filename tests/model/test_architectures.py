@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from samestep import InputError, export, inspect, plan, train
 from samestep.data.corpus import open_corpus
 from samestep.model.behaviour import Behaviour
-from samestep.model.blueprint import Blueprint
+from samestep.model.spec import ModelSpec
 from tests.launching import ROOT, Launched
 from tests.model.stock import saved_model
 from tests.plain import examples_of, initial_model, plain_steps
@@ -113,7 +113,7 @@ def test_tensors_with_no_gradient_come_out_untouched(tmp_path, text):
 def test_a_run_that_trained_them_resumes_without_those_changes(tmp_path, text, monkeypatch, capfd):
     recipe = tuning(tmp_path, text, "bart", BART)
     with monkeypatch.context() as patched:
-        patched.setattr(Blueprint, "behaviour", Behaviour(streamlined=True))  # as the first release
+        patched.setattr(ModelSpec, "behaviour", Behaviour(streamlined=True))  # as the first release
         train(recipe, {"train.stop_at_step": 1})
     loaded(export(tmp_path / "run", tmp_path / "stopped"))
 

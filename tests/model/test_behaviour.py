@@ -7,9 +7,9 @@ from transformers import AutoConfig
 
 from samestep import load_recipe
 from samestep.model import behaviour
-from samestep.model.batch import Batch
 from samestep.model.behaviour import observe
-from samestep.model.skeleton import stock_skeleton
+from samestep.model.inputs import Inputs
+from samestep.model.meta import build_meta
 from samestep.model.stand_in import with_short_windows
 from samestep.model.unpacking import CALLS, unpack
 
@@ -22,8 +22,8 @@ def chat(replies):
     return load_recipe({"run_dir": "unused", "data": {"kind": "chat", "train": str(replies), "seq_len": 64}})
 
 
-def skeleton_of(arch, **keys):
-    return stock_skeleton(with_short_windows(AutoConfig.for_model(arch, **WIDE | keys)))
+def meta_model_of(arch, **keys):
+    return build_meta(with_short_windows(AutoConfig.for_model(arch, **WIDE | keys)))
 
 
 @pytest.mark.parametrize(
@@ -43,17 +43,17 @@ def skeleton_of(arch, **keys):
     ],
 )
 def test_which_models_keep_packed_examples_apart(chat, arch, keys, isolates):
-    skeleton, before = skeleton_of(arch, **keys), torch.get_rng_state()
-    assert observe(skeleton, chat) == behaviour.Behaviour(streamlined=True, isolates=isolates)
+    meta_model, before = meta_model_of(arch, **keys), torch.get_rng_state()
+    assert observe(meta_model, chat) == behaviour.Behaviour(streamlined=True, isolates=isolates)
     assert torch.equal(torch.get_rng_state(), before)
 
-    held = sum(parameter.untyped_storage().nbytes() for parameter in skeleton.parameters())
-    assert held < sum(parameter.nbytes for parameter in skeleton.parameters()) / 5
+    held = sum(parameter.untyped_storage().nbytes() for parameter in meta_model.parameters())
+    assert held < sum(parameter.nbytes for parameter in meta_model.parameters()) / 5
 
 
 def test_attention_that_would_lose_a_long_window_is_not_used(chat, monkeypatch):
     monkeypatch.setattr("samestep.model.attention.takes_masks", lambda _: True)
-    assert not observe(skeleton_of("mistral", sliding_window=4096), chat).streamlined
+    assert not observe(meta_model_of("mistral", sliding_window=4096), chat).streamlined
 
 
 class TakingTurns(nn.Module):
@@ -68,16 +68,16 @@ class TakingTurns(nn.Module):
 
 
 def test_only_what_no_batch_reaches_is_idle(chat):
-    skeleton = skeleton_of("llama")
-    skeleton.model.layers[1].mlp = TakingTurns()
-    assert observe(skeleton, chat).idle == {"model.layers.1.mlp.spare.weight"}
+    meta_model = meta_model_of("llama")
+    meta_model.model.layers[1].mlp = TakingTurns()
+    assert observe(meta_model, chat).idle == {"model.layers.1.mlp.spare.weight"}
 
 
 def test_layers_with_a_backward_pass_of_their_own_are_not_idle(chat):
-    skeleton = skeleton_of(
+    meta_model = meta_model_of(
         "reformer", is_decoder=True, attn_layers=["local"], axial_pos_embds=False, local_attn_chunk_length=16
     )
-    found = observe(skeleton, chat)
+    found = observe(meta_model, chat)
     assert not found.failure
     assert not [name for name in found.idle if ".layers." in name]
 
@@ -92,7 +92,7 @@ def test_unpacking_keeps_every_target_with_its_own_tokens(seed, pads):
     ids = torch.arange(rows * length).view(rows, length)
     targets = ids.where(torch.tensor([draw.random() < seed % 3 / 2 for _ in positions]).view_as(ids), -100)
 
-    parts, whole = unpack(Batch.of(ids, targets, torch.tensor(positions).view_as(ids)), pads=pads)
+    parts, whole = unpack(Inputs.of(ids, targets, torch.tensor(positions).view_as(ids)), pads=pads)
     assert len(parts) == CALLS or not pads
     assert torch.equal(whole.spread(torch.cat([part.targets for part in parts])), targets.clamp(min=0))
     for part in parts:
@@ -106,5 +106,5 @@ def test_unpacking_keeps_every_target_with_its_own_tokens(seed, pads):
 
 def test_one_long_example_does_not_pad_the_short_ones():
     positions = torch.cat([torch.arange(size) for size in [1024, *[8] * 96, *[64] * 4]])[None]
-    parts, _ = unpack(Batch.of(positions, positions, positions))
+    parts, _ = unpack(Inputs.of(positions, positions, positions))
     assert sum(part.input_ids.numel() for part in parts) == positions.numel()

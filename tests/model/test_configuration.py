@@ -2,7 +2,7 @@ import pytest
 
 from samestep import InputError
 from tests.model.stock import saved_model
-from tests.model.test_assembly import job_of
+from tests.model.test_building import job_of
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 
@@ -17,13 +17,13 @@ LINEAR = {"rope_type": "linear", "factor": 2.0}
 )
 def test_a_rotary_scaling_keeps_the_models_base(tmp_path, text, keys):
     stock = saved_model(tmp_path, "llama", rope_theta=5e5).model.rotary_emb
-    outline = job_of(text, model__pretrained=str(tmp_path), model__config=keys).blueprint.outline
-    assert outline.model.rotary_emb.inv_freq.tolist() == pytest.approx((stock.inv_freq / 2).tolist())
+    meta_model = job_of(text, model__pretrained=str(tmp_path), model__config=keys).spec.meta_model
+    assert meta_model.model.rotary_emb.inv_freq.tolist() == pytest.approx((stock.inv_freq / 2).tolist())
 
 
 def test_head_dim_is_taken_where_the_model_reads_it(text):
     job = job_of(text, "qwen2", model__config__head_dim=16, model__config__num_key_value_heads=1)
-    assert job.blueprint.outline.model.layers[0].self_attn.q_proj.out_features == 3 * 16
+    assert job.spec.meta_model.model.layers[0].self_attn.q_proj.out_features == 3 * 16
 
 
 @pytest.mark.parametrize(

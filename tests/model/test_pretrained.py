@@ -16,13 +16,13 @@ from tests.tiny import tiny_recipe
 
 @pytest.fixture
 def opened(text):
-    def open_blueprint(folder, **config):
+    def open_spec(folder, **config):
         recipe = tiny_recipe("unused", text, model__pretrained=folder, model__config=config)
-        blueprint = open_job(recipe, read_launch(recipe)).blueprint
-        blueprint.open_weights()
-        return blueprint
+        spec = open_job(recipe, read_launch(recipe)).spec
+        spec.open_weights()
+        return spec
 
-    return open_blueprint
+    return open_spec
 
 
 @pytest.fixture
@@ -34,9 +34,9 @@ def keys_read(monkeypatch):
     return keys
 
 
-def assert_stock(blueprint, folder):
+def assert_stock(spec, folder):
     expected = stored_tensors(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
-    torch.testing.assert_close({name: blueprint.initial(name) for name in expected}, expected, rtol=0, atol=0)
+    torch.testing.assert_close({name: spec.initial(name) for name in expected}, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("arch", ["mixtral", "qwen2_moe", "glm4_moe", "gpt_neox", "gpt2"])
@@ -52,10 +52,10 @@ def test_weights_saved_without_their_head_and_prefix_are_found(tmp_path, opened,
 
 def test_fused_experts_read_just_their_own_tensors(tmp_path, opened, keys_read):
     saved_model(tmp_path, "mixtral")
-    blueprint = opened(tmp_path)
+    spec = opened(tmp_path)
     assert keys_read == []
 
-    blueprint.initial("model.layers.2.mlp.experts.down_proj")
+    spec.initial("model.layers.2.mlp.experts.down_proj")
     assert keys_read == [f"model.layers.2.block_sparse_moe.experts.{n}.w2.weight" for n in range(12)]
 
 
@@ -63,8 +63,8 @@ def test_without_transformers_rules_the_model_is_read_whole(tmp_path, opened, mo
     saved_model(tmp_path, "mixtral")
     with monkeypatch.context() as another_version:
         another_version.delattr(conversion_mapping, "get_model_conversion_mapping")
-        blueprint = opened(tmp_path)
-    assert_stock(blueprint, tmp_path)
+        spec = opened(tmp_path)
+    assert_stock(spec, tmp_path)
 
 
 @pytest.mark.parametrize("lost", ["experts.3.w1", "experts.3.w2", "experts.3.", "layers.3."])

@@ -4,8 +4,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from samestep import load_recipe, train
 from samestep.data.tokenizers import load_tokenizer
-from samestep.model.blueprint import Blueprint
 from samestep.model.pretrained import Pretrained
+from samestep.model.spec import ModelSpec
 from samestep.model.stopping import warn_if_cannot_stop
 from tests.tiny import CONFIGS, tiny_recipe
 
@@ -37,7 +37,7 @@ def test_a_frozen_head_that_cannot_tell_the_stop_token_is_pointed_out(
 ):
     base = Pretrained(save_base(tmp_path, knows_stop=knows_stop, tied=tied), None)
     recipe = load_recipe({"model": {"pretrained": base.name}, "tuning": {"method": method}})
-    warn_if_cannot_stop(Blueprint(recipe, base.config(), base), load_tokenizer("bytes"), [STOP])
+    warn_if_cannot_stop(ModelSpec(recipe, base.config(), base), load_tokenizer("bytes"), [STOP])
 
     assert ("cannot tell the stop token <|endoftext|> from 3 more" in capsys.readouterr().err) == warned
 

@@ -22,10 +22,10 @@ import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from samestep.model.blueprint import Blueprint
 from samestep.model.head import CHUNK_LOGITS
+from samestep.model.spec import ModelSpec
 from samestep.parallel.layouts import build_layout
-from samestep.parallel.team import Team, _accelerator
+from samestep.parallel.world import World, _accelerator
 from samestep.training.batches import Batches
 from samestep.training.loop import take_step
 from tests.parallel.tracking import Tracker
@@ -33,18 +33,18 @@ from tests.parallel.tracking import Tracker
 CPU = torch.device("cpu")
 
 
-def track_steps(job, split, rank=0, steps=1):
+def track_steps(job, batching, rank=0, steps=1):
     """A tracker with the peak of memory since the start, and the last step's arithmetic and messages."""
     tracker = Tracker()
     with (
-        fake_team(job.launch, rank) as team,
+        fake_world(job.launch, rank) as world,
         fake_weights(tracker),
         patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]),
     ):
-        assembly = job.assembly(CPU)
-        assembly.objective.plain_head = True  # as the checks before a run's first step would find
+        builder = job.builder(CPU)
+        builder.language_model.plain_head = True  # as the checks before a run's first step would find
         with tracker:
-            layout = build_layout(assembly, job.launch, team, split)
+            layout = build_layout(builder, job.launch, world, batching)
 
         with Batches(job, layout, 0) as batches, torch.compiler.set_stance(force_backend=tracker.compiler()):
             for _ in range(steps):
@@ -52,12 +52,12 @@ def track_steps(job, split, rank=0, steps=1):
                 tracker.begin_step()
                 with tracker:
                     assert take_step(layout, rows, 1.0, lambda: None).applied
-    assert not assembly.eager_blocks, assembly.eager_blocks
+    assert not builder.eager_blocks, builder.eager_blocks
     return tracker
 
 
 @contextmanager
-def fake_team(launch, rank):
+def fake_world(launch, rank):
     place = {
         "RANK": rank,
         "LOCAL_RANK": 0,
@@ -70,7 +70,7 @@ def fake_team(launch, rank):
             # With two processes, a CPU's DDP has the settings of a GPU's.
             accelerator = _accelerator(replace(launch, device_type="cpu", processes=2))
         accelerator.device_placement = False  # to fake tensors, its cpu:0 is another device than cpu
-        yield Team(CPU, accelerator, dist.group.WORLD)
+        yield World(CPU, accelerator, dist.group.WORLD)
     finally:
         torch.compiler.reset()
         AcceleratorState._reset_state(reset_partial_state=True)
@@ -82,8 +82,8 @@ def fake_team(launch, rank):
 def fake_weights(tracker):
     resize = torch.UntypedStorage.resize_
 
-    def initial(blueprint, name):
-        return torch.empty(blueprint.outline.get_parameter(name).shape)
+    def initial(spec, name):
+        return torch.empty(spec.meta_model.get_parameter(name).shape)
 
     def swap_tensors(one, other):  # torch's own refuses a tensor with a weak reference, as all fake ones have
         one.__class__, other.__class__ = other.__class__, one.__class__
@@ -95,7 +95,7 @@ def fake_weights(tracker):
         tracker.hold(storage)
 
     with (
-        patch.object(Blueprint, "initial", initial),
+        patch.object(ModelSpec, "initial", initial),
         patch.object(torch.utils, "swap_tensors", swap_tensors),
         patch.object(torch.UntypedStorage, "resize_", tracked_resize),
     ):

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from samestep import load_recipe, plan
-from samestep.parallel.imagined import imagined_launch
-from samestep.training.arithmetic import flops_per_token
+from samestep.model.flops import flops_per_token
+from samestep.planning.hardware import fake_launch
 from samestep.training.job import open_job
-from samestep.training.memory import GIB, fitting_split
+from samestep.training.memory import GIB, fitting_batching
 from tests.parallel.fake_rank import track_steps
 from tests.parallel.tracking import Message, Tracker
 from tests.tiny import write_text
@@ -59,14 +59,14 @@ class Rank:
         changes = {key.replace("__", "."): value for key, value in keys.items()}
         recipe = load_recipe(name, {"run_dir": str(folder / "run")} | data | STAND_INS[name] | changes)
 
-        self.job = open_job(recipe, imagined_launch(recipe, layout, gpus))
-        self.split = fitting_split(self.job, 80 * GIB)
-        self.tokens = self.split.slots * recipe.data.seq_len
+        self.job = open_job(recipe, fake_launch(recipe, layout, gpus))
+        self.batching = fitting_batching(self.job, 80 * GIB)
+        self.tokens = self.batching.slots * recipe.data.seq_len
         self.plan = plan(recipe, layout=layout, gpus=gpus, gpu_memory=80)
         self.planned = self.plan.memory["total"] - self.plan.memory["runtime"]
-        assert (self.job.launch.precision, self.plan.micro_batch_size) == ("bf16", self.split.rows)
+        assert (self.job.launch.precision, self.plan.micro_batch_size) == ("bf16", self.batching.rows)
 
-        self.tracked = track_steps(self.job, self.split, rank, steps)
+        self.tracked = track_steps(self.job, self.batching, rank, steps)
         *self.messages, last = self.tracked.messages
         assert last == TOTALS
         assert self.tracked.waits == {len(self.tracked.messages)}, "the host waits once, for the totals"
@@ -87,9 +87,9 @@ def attention_flops(config, layers, seq_len):
 def test_the_tracker_counts_live_storages_once():
     with Tracker() as tracker:
         left, right = torch.empty(1 << 20, 1 << 10), torch.empty(1 << 10, 8)
-        product = left[:512] @ right
+        matmul = left[:512] @ right
         del left
-    assert (tracker.peak, tracker.held) == (4 * GIB + 32768 + 16384, right.nbytes + product.nbytes)
+    assert (tracker.peak, tracker.held) == (4 * GIB + 32768 + 16384, right.nbytes + matmul.nbytes)
     assert tracker.flops == 2 * 512 * 1024 * 8
 
 
@@ -102,15 +102,15 @@ def test_gpt2_124m_on_8_gpus(tmp_path):
     assert len(found.messages) > 10, "buckets are reduced while the backward pass goes on"
 
     # The flash kernel computes the scores again in the backward pass, which the formula leaves out.
-    outline = found.job.blueprint.outline
-    per_token = flops_per_token(outline, 1024) + attention_flops(outline.config, 12, 1024)
+    meta_model = found.job.spec.meta_model
+    per_token = flops_per_token(meta_model, 1024) + attention_flops(meta_model.config, 12, 1024)
     assert found.tracked.flops == pytest.approx(per_token * found.tokens, rel=1e-3)
 
 
 def test_ddp_reduces_the_gradients_once_however_many_micro_batches(tmp_path):
     keys = {"model__config__n_layer": 2, "train__compile": False, "train__batch_tokens": 8 * 6 * 1024}
     found = Rank(tmp_path, "gpt2-124m", "8gpu", 8, steps=2, train__micro_batch_size=2, **keys)
-    assert found.split.rounds == 3
+    assert found.batching.accumulation_steps == 3
     found.assert_planned()
     found.assert_reduces_once()
 
@@ -118,7 +118,7 @@ def test_ddp_reduces_the_gradients_once_however_many_micro_batches(tmp_path):
 @pytest.mark.slow
 def test_gpt2_124m_in_two_micro_batches(tmp_path):
     found = Rank(tmp_path, "gpt2-124m", "8gpu", 8, steps=2, train__micro_batch_size=32)
-    assert found.split.rounds == 2
+    assert found.batching.accumulation_steps == 2
     found.assert_planned()
     found.assert_reduces_once()
 
@@ -139,8 +139,12 @@ def test_open_llama_7b_under_fsdp_on_64_gpus(tmp_path):
     }
 
     # Each block's forward pass is repeated. Where the compiler sees that, it leaves out the last matrix.
-    outline = found.job.blueprint.outline
-    whole = flops_per_token(outline, 2048) + 2 * 32 * matrices + 3 * attention_flops(outline.config, 32, 2048)
+    meta_model = found.job.spec.meta_model
+    whole = (
+        flops_per_token(meta_model, 2048)
+        + 2 * 32 * matrices
+        + 3 * attention_flops(meta_model.config, 32, 2048)
+    )
     either = [pytest.approx(flops) for flops in (whole, whole - 2 * 32 * 4096 * 11008)]
     assert found.tracked.flops / found.tokens in either
 
@@ -149,13 +153,13 @@ def test_open_llama_7b_under_fsdp_on_64_gpus(tmp_path):
 @pytest.mark.parametrize("stage", [0, 1, 3])
 def test_a_stage_of_neox_20b_on_8_gpus(tmp_path, stage):
     found = Rank(tmp_path, "neox-20b-bias", "8gpu", 8, rank=stage)
-    assert (found.plan.parameters, found.split.chunks, found.tokens) == (20_554_567_680, 8, 8192 // 2)
+    assert (found.plan.parameters, found.batching.chunks, found.tokens) == (20_554_567_680, 8, 8192 // 2)
     # The first stage is the fullest, since it keeps four micro-batches' activations.
     assert found.tracked.peak < 1.15 * found.planned
     if stage == 0:
         found.assert_planned()
 
-    hidden, neighbours = found.split.rows * 128 * 6144, {stage - 1, stage + 1} & set(range(4))
+    hidden, neighbours = found.batching.rows * 128 * 6144, {stage - 1, stage + 1} & set(range(4))
     # Before its first step, torch 2.11 greets each neighbour with one number.
     passed = Counter(sent for sent in found.messages if sent.kind != "allreduce" and sent.numel > 1)
     assert passed == {
@@ -166,7 +170,7 @@ def test_a_stage_of_neox_20b_on_8_gpus(tmp_path, stage):
 
     # No matrix has a gradient of its own.
     matrices = 11 * 12 * 6144**2 + 50432 * 6144 * (stage == 3)
-    per_token = 4 * matrices + 7 * attention_flops(found.job.blueprint.config, 11, 128)
+    per_token = 4 * matrices + 7 * attention_flops(found.job.spec.config, 11, 128)
     assert found.tracked.flops == pytest.approx(per_token * found.tokens)
 
 

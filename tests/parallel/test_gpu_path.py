@@ -10,7 +10,7 @@ import torch
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 from samestep import train, verify
-from samestep.model import blueprint
+from samestep.model import spec
 from tests.launching import launch, recipe_file
 from tests.tiny import assert_same_run, record_of, tiny_recipe
 
@@ -27,7 +27,7 @@ def on_two_processes(config, recipe, folder, *checks):
 @contextmanager
 def watching(look):
     """`look` gets each block that is called, but for those of the stand-in that shows a model's behaviour."""
-    stock, observe = GPT2Block.forward, blueprint.observe
+    stock, observe = GPT2Block.forward, spec.observe
 
     def forward(self, *args, **kwargs):
         look(self)
@@ -37,7 +37,7 @@ def watching(look):
         with patch.object(GPT2Block, "forward", stock):
             return observe(*args)
 
-    with patch.object(GPT2Block, "forward", forward), patch.object(blueprint, "observe", unwatched):
+    with patch.object(GPT2Block, "forward", forward), patch.object(spec, "observe", unwatched):
         yield
 
 

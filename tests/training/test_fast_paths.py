@@ -186,7 +186,7 @@ def test_on_cuda_the_head_is_fused_and_tuned_though_the_blocks_are_not_compiled(
     monkeypatch.setattr(
         torch, "compile", lambda function, **keys: compiled.append((function, keys["options"]))
     )
-    job.assembly(torch.device("cpu"))
+    job.builder(torch.device("cpu"))
 
     [(function, options)] = compiled
     assert function is compiling.eager_step
@@ -302,12 +302,12 @@ def test_a_faulty_fused_optimizer_gives_way(tmp_path, text, monkeypatch, capsys,
 
 
 def test_a_kernel_that_fails_on_one_process_is_dropped_by_all(text, monkeypatch):
-    from samestep.parallel.team import Team
+    from samestep.parallel.world import World
 
     recipe = tiny_recipe("unused", text, train__device="cpu")
     job = open_job(recipe, read_launch(recipe))
-    monkeypatch.setattr(Team, "gather", lambda self, mine: [mine, ("it failed on the other",)])
-    assert fallbacks.with_sound_paths(job, Team(torch.device("cpu")), 2).fallbacks == {
+    monkeypatch.setattr(World, "gather", lambda self, mine: [mine, ("it failed on the other",)])
+    assert fallbacks.with_sound_paths(job, World(torch.device("cpu")), 2).fallbacks == {
         "fused_optimizer": "it failed on the other"
     }
 
@@ -345,12 +345,12 @@ def test_gradients_add_up_under_graphs_that_reuse_their_memory(
 
 
 def test_cuda_graphs_are_left_out_where_weights_move(text, monkeypatch, capsys):
-    from samestep.parallel.team import Team
+    from samestep.parallel.world import World
 
     monkeypatch.setattr(Trial, "fault", lambda self, path: None)
     recipe = tiny_recipe("unused", text, train={"compile": True, "compile_mode": "reduce-overhead"})
     jobs = (open_job(recipe, Launch(name, 8, "cuda", "bf16")) for name in ("ddp", "fsdp"))
-    ddp, fsdp = (fallbacks.with_sound_paths(job, Team(torch.device("cpu")), 2) for job in jobs)
+    ddp, fsdp = (fallbacks.with_sound_paths(job, World(torch.device("cpu")), 2) for job in jobs)
 
     assert ddp.fast_paths == [*fsdp.fast_paths, "cuda_graphs"]
     assert "compiled_blocks" in fsdp.fast_paths

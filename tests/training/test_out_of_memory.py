@@ -91,7 +91,7 @@ def test_the_allocators_own_refusal_counts(tmp_path, text, unbroken):
 
 def test_verify_sizes_its_fp32_reference_to_fit_and_frees_each_model(tmp_path, text, monkeypatch):
     from samestep.parallel.launch import Launch
-    from samestep.parallel.split import split_step
+    from samestep.parallel.micro_batching import micro_batching
     from samestep.training import memory
     from samestep.training.job import open_job
 
@@ -100,7 +100,7 @@ def test_verify_sizes_its_fp32_reference_to_fit_and_frees_each_model(tmp_path, t
     monkeypatch.setitem(memory.ENOUGH_TOKENS, "cpu", 64 * 16)
     monkeypatch.setattr(memory, "_head_bytes", lambda *_: 0)
     job = open_job(recipe, Launch("single", 1, "cpu", "bf16"))
-    capacity = memory.estimate(job, split_step(recipe, job.launch, 64)).total / memory.USABLE_SHARE + 1
+    capacity = memory.estimate(job, micro_batching(recipe, job.launch, 64)).total / memory.USABLE_SHARE + 1
     for module in ("starting", "verify"):
         monkeypatch.setattr(f"samestep.training.{module}.capacity_of", lambda _: capacity)
 

@@ -12,7 +12,7 @@ from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 from samestep.evaluation.endings import Question, ending_losses
 from samestep.evaluation.hellaswag.items import Item
-from samestep.evaluation.prompting import Prompter
+from samestep.inference.prompting import Prompter
 from samestep.model.scorer import Scorer
 
 

@@ -7,10 +7,10 @@ missed. So a tracker that is slow, broken or turned on late costs neither a step
 from collections.abc import Sequence
 from typing import Any
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Recipe
 from samestep.console import warn
 from samestep.errors import first_line
-from samestep.runs.folder import RunFolder
 from samestep.training.trackers.feed import Feed
 from samestep.training.trackers.tensorboard_sink import TensorBoardSink, check_tensorboard
 from samestep.training.trackers.wandb_sink import WandbSink, check_wandb, wandb_is_on

@@ -9,10 +9,10 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.console import warn
 from samestep.errors import first_line
 from samestep.files import write_json
-from samestep.runs.folder import RunFolder
 
 NO_STEP = -1
 # Trackers buffer for some seconds, so a step counts as written only once it is this old.

@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import yaml
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Recipe
 from samestep.errors import InputError, first_line
-from samestep.runs.folder import RunFolder
 from samestep.training.trackers.feed import SampleRow
 
 

@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Recipe
 from samestep.config.tracking import Wandb
 from samestep.console import say, warn
 from samestep.errors import InputError, first_line
-from samestep.runs.folder import RunFolder
 from samestep.training.trackers.feed import NO_STEP, SampleRow
 from samestep.training.trackers.wandb_session import Session
 

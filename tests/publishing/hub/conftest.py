@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import load_recipe
-from samestep.runs.folder import RunFolder
 from tests.publishing.hub.stand_in import StandIn
 
 

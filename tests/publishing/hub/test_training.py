@@ -2,9 +2,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from samestep.checkpoint.run_folder import open_run
 from samestep.cli import main
 from samestep.errors import InputError
-from samestep.runs.folder import open_run
 from samestep.training.run import train
 
 TEXT = "the quick brown fox jumps over the lazy dog\n"

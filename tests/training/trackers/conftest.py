@@ -4,10 +4,10 @@ import uuid
 import pytest
 from accelerate import PartialState
 
+from samestep.checkpoint.journal import append_line, cut_after
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import load_recipe
 from samestep.files import write_json
-from samestep.runs.folder import RunFolder
-from samestep.runs.journal import append_line, cut_after
 from samestep.training.trackers import Trackers
 
 

@@ -15,7 +15,7 @@ from accelerate import PartialState
 from wandb.proto.wandb_internal_pb2 import Record
 
 from samestep import InputError, load_recipe, train
-from samestep.runs.journal import append_line
+from samestep.checkpoint.journal import append_line
 from samestep.training.trackers import check_trackers, wandb_sink
 from tests.tiny import tiny_recipe
 

@@ -1,0 +1,106 @@
+"""The run folder, as any command reads it."""
+
+import json
+import os
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from samestep.checkpoint.journal import read_lines
+from samestep.config import Recipe, load_recipe
+from samestep.errors import InputError
+from samestep.files import is_url, user_path
+
+FORMAT_VERSION = 1
+
+_KINDS = {
+    **dict.fromkeys(["recipe", "identity", "versions"], dict),
+    **dict.fromkeys(["run_id", "status"], str),
+    **dict.fromkeys(["steps", "parameters"], int),
+    "data_notes": list,
+}
+
+
+class _Record(dict[str, Any]):
+    """Each command needs other keys, so one that is missing is refused only when it is asked for."""
+
+    def __init__(self, values: dict[str, Any], path: Path) -> None:
+        super().__init__(values)
+        self._path = path
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise InputError(f"{self._path}: damaged, with no `{key}`.")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def samples_file(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def plot(self) -> Path:
+        return self.path / "loss.png"
+
+    def record(self) -> dict[str, Any]:
+        """The contents of `run.json`."""
+        try:
+            record = json.loads(self.record_file.read_bytes())
+            version = int(record["format_version"])
+        except OSError as error:
+            raise InputError(f"{self.record_file}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            raise InputError(f"{self.record_file}: damaged, or not written by samestep.") from None
+        if version > FORMAT_VERSION:
+            raise InputError(f"{self.record_file}: format {version} needs a newer samestep. Upgrade it.")
+        if key := next(
+            (key for key in _KINDS if key in record and type(record[key]) is not _KINDS[key]), None
+        ):
+            raise InputError(f"{self.record_file}: damaged, with no valid `{key}`.")
+        if "identity" in record:
+            record["identity"] = _Record(record["identity"], self.record_file)
+        return _Record(record, self.record_file)
+
+    def recipe(self) -> Recipe:
+        recipe = load_recipe(self.record()["recipe"])
+        # Version 0.1.0 took a URL for a relative path.
+        return (
+            recipe.model_copy(update={"run_dir": f"./{recipe.run_dir}"}) if is_url(recipe.run_dir) else recipe
+        )
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return list(read_lines(self.metrics_file))
+
+    def last_metrics(self) -> dict[str, Any]:
+        return next(iter(deque(read_lines(self.metrics_file), maxlen=1)), {})
+
+    def samples(self) -> list[dict[str, Any]]:
+        return list(read_lines(self.samples_file))
+
+
+def open_run(path: str | os.PathLike[str]) -> RunFolder:
+    run = RunFolder(user_path(path))
+    if not run.record_file.is_file():
+        found = "holds no run.json" if run.path.is_dir() else "is no folder"
+        raise InputError(f"{run.path} {found}. Name a run's folder, its `run_dir`.")
+    run.record()
+    return run

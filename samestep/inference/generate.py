@@ -1,0 +1,140 @@
+"""Streaming text from a finished model: one reply, or a conversation."""
+
+from collections.abc import Callable, Iterable
+from typing import TypedDict, Unpack
+
+import torch
+from pydantic import ValidationError
+
+from samestep.config.evaluation import STREAMED, Sampling
+from samestep.errors import InputError, suggestion
+from samestep.inference.loading import ModelName, Precision, load
+from samestep.inference.prompting import Message
+from samestep.inference.writer import Writer
+
+OnText = Callable[[str], object]
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The keys of a recipe's `samples`, with the same defaults but for `max_new_tokens`, which is 256."""
+
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: float
+    greedy: bool
+
+
+def generate(
+    model: ModelName,
+    prompt: str = "",
+    *,
+    raw: bool = False,
+    system: str | None = None,
+    on_text: OnText | None = None,
+    echo: bool = False,
+    seed: int = 0,
+    tokenizer: str | None = None,
+    device: str = "auto",
+    precision: Precision = "auto",
+    **sampling: Unpack[SamplingOptions],
+) -> str:
+    """The reply of a Hub model, a model folder or a run to `prompt`. `on_text` gets each piece as it comes.
+
+    A model with a chat template answers the prompt, after any `system` message. One without, or any model if
+    `raw`, continues it; `echo` then puts the prompt before its continuation.
+    """
+    settings, generator = _settings(sampling), _generator(seed)
+    writer = Writer(load(model, tokenizer=tokenizer, device=device, precision=precision), settings, generator)
+    if writer.prompter.has_template and not raw:
+        return Conversation(writer, system).reply(prompt, on_text=on_text)
+
+    if system is not None:
+        raise InputError("system: only a chat template has a place for it. Make it part of the prompt.")
+    ids = writer.prompter.text_ids(prompt)
+    return _joined([prompt] if echo else [], on_text) + _joined(writer.continuation(ids), on_text)
+
+
+def chat(
+    model: ModelName,
+    *,
+    system: str | None = None,
+    seed: int = 0,
+    tokenizer: str | None = None,
+    device: str = "auto",
+    precision: Precision = "auto",
+    **sampling: Unpack[SamplingOptions],
+) -> "Conversation":
+    """Open a conversation with a Hub model, a model folder or a run that has a chat template."""
+    settings, generator = _settings(sampling), _generator(seed)
+    writer = Writer(load(model, tokenizer=tokenizer, device=device, precision=precision), settings, generator)
+    if not writer.prompter.has_template:
+        raise InputError(
+            f"{model}: has no chat template, so it cannot hold a conversation. `samestep generate` continues "
+            "text with it, and a recipe with data.kind=chat tunes it to answer."
+        )
+    return Conversation(writer, system)
+
+
+class Conversation:
+    """A chat and its history. Open one with `chat`."""
+
+    def __init__(self, writer: Writer, system: str | None) -> None:
+        self._writer = writer
+        self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[Message] = []
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """Everything said so far, as `role` and `content`."""
+        return [dict(message) for message in self._opening + self._turns]
+
+    def reply(self, message: str, *, on_text: OnText | None = None) -> str:
+        """Answer `message`. `on_text` gets each piece as it comes. An interrupted turn is not remembered."""
+        turns = [*self._turns, {"role": "user", "content": message}]
+        answer = _joined(self._writer.answer(self._fitting(turns)), on_text)
+        self._turns = [*turns, {"role": "assistant", "content": answer}]
+        return answer
+
+    def clear(self) -> None:
+        """Forget all but the system message."""
+        self._turns = []
+
+    def _fitting(self, turns: list[Message]) -> list[int]:
+        """The system message and as many of the latest exchanges as leave room for a reply."""
+        ids = self._writer.prompter.chat_ids(self._opening + turns[-1:])
+        for first in range(len(turns) - 3, -1, -2):
+            longer = self._writer.prompter.chat_ids(self._opening + turns[first:])
+            if not self._writer.leaves_room(longer):
+                break
+            ids = longer
+        return ids
+
+
+def _settings(options: SamplingOptions) -> Sampling:
+    try:
+        return Sampling.model_validate(STREAMED.model_dump() | dict(options))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if name not in Sampling.model_fields:
+            raise InputError(f"{name}: unknown option.{suggestion(name, Sampling.model_fields)}") from None
+        raise InputError(
+            f"{name}: {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}."
+        ) from None
+
+
+def _generator(seed: int) -> torch.Generator:
+    if not 0 <= seed < 2**64:
+        raise InputError(f"seed: should be from 0 to 2**64 - 1, not {seed}.")
+    return torch.Generator().manual_seed(seed)
+
+
+def _joined(pieces: Iterable[str], on_text: OnText | None) -> str:
+    text = ""
+    for piece in pieces:
+        if on_text:
+            on_text(piece)
+        text += piece
+    return text

@@ -1,0 +1,95 @@
+"""A finished model and its tokenizer, whole, on one device."""
+
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+import torch
+from safetensors import SafetensorError
+from transformers import PreTrainedModel
+
+from samestep.checkpoint.export import stock_model
+from samestep.checkpoint.run_folder import RunFolder
+from samestep.data.tokenizers import Tokenizer, load_tokenizer
+from samestep.errors import InputError, first_line
+from samestep.files import user_path
+from samestep.model.activations import fuse_gelu
+from samestep.model.local import LocalScorer
+from samestep.model.pretrained import whole_model
+from samestep.parallel.launch import DTYPES, has_native_bf16
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+ModelName = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: PreTrainedModel
+    tokenizer: Tokenizer
+    scorer: LocalScorer
+
+
+def load(name: ModelName, *, tokenizer: str | None, device: str, precision: Precision) -> Loaded:
+    """Load a Hub id, a model folder or a run's newest weights."""
+    place = _device(device)
+    dtype = _dtype(precision, place)
+    name = os.fspath(name)
+
+    with stock_model(name) as stock:
+        model = _weights(name, str(stock), dtype)
+        found = load_tokenizer(tokenizer or str(stock))
+
+    if not found.fits(rows := model.get_input_embeddings().num_embeddings):
+        raise InputError(
+            f"{name}: the model knows {rows:,} tokens, but tokenizer {found.name} has {found.vocab_size:,}. "
+            "Name the one it was trained with, by --tokenizer."
+        )
+    fuse_gelu(model)
+    model.to(place).eval()
+
+    scorer = LocalScorer(model, dtype)
+    run = RunFolder(user_path(name))
+    if run.record_file.is_file() and not (recipe := run.recipe()).model.pretrained:
+        scorer.context = recipe.data.seq_len  # as during the run: later positions were never trained
+    return Loaded(model, found, scorer)
+
+
+def _weights(name: str, stock: str, dtype: torch.dtype) -> PreTrainedModel:
+    if Path(stock).is_file():
+        raise InputError(
+            f"{name}: is a file. Name a model's or a run's folder. `samestep import` converts a checkpoint."
+        )
+    try:
+        return whole_model(stock, name, dtype=dtype)
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        fault = "cannot be loaded as a causal language model"
+        if not Path(stock).exists():
+            fault = "is no folder, and no causal language model of that name could be had from the Hub"
+        raise InputError(f"{name}: {fault}: {first_line(error)}") from None
+
+
+def _device(name: str) -> torch.device:
+    best = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return best or torch.device("cpu")
+
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"device: {name!r} is none of auto, cpu, cuda, cuda:N and mps.") from None
+    present = best and device.type == best.type and (device.index or 0) < torch.accelerator.device_count()
+    if device.type != "cpu" and not present:
+        raise InputError(f"device: this machine has no {name}. Choose auto or cpu.")
+    return device
+
+
+def _dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision not in get_args(Precision):
+        raise InputError(f"precision: {precision!r} is none of {', '.join(get_args(Precision))}.")
+    if precision == "auto":
+        precision = "bf16" if has_native_bf16(device.type) else "fp32"
+    return DTYPES[precision]

@@ -1,0 +1,110 @@
+"""Turning a spec into a model that trains, on the fast path."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from samestep.errors import InputError
+from samestep.model.anatomy import aux_loss_weight, blocks_of
+from samestep.model.behaviour import streamline
+from samestep.model.compiling import compile_blocks, compile_head_step
+from samestep.model.head import eager_step
+from samestep.model.language_model import LanguageModel
+from samestep.model.meta import materialize
+from samestep.model.spec import ModelSpec
+
+# Each has a plain form that gives the same step.
+FastPath = Literal["fused_optimizer", "fused_head", "flex_attention", "compiled_blocks", "cuda_graphs"]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How a run's arithmetic is done. None of it changes the step beyond rounding."""
+
+    device: torch.device
+    dtype: torch.dtype
+    frozen_dtype: torch.dtype
+    fast_paths: frozenset[FastPath]
+    in_lockstep: bool = False  # every process must call the model equally often
+
+
+class ModelBuilder:
+    """A meta model to be filled a part at a time, so that a layout can shard each before the next exists."""
+
+    def __init__(self, spec: ModelSpec, compute: Compute, *, resuming: bool) -> None:
+        self.spec = spec
+        self.compute = compute
+        self.resuming = resuming
+
+        self.model = model = spec.build().train()
+        settings, fast = spec.recipe.train, compute.fast_paths
+        head_step = compile_head_step(settings) if "fused_head" in fast else eager_step
+        self.language_model = LanguageModel(
+            model,
+            compute.dtype,
+            head_step=head_step,
+            flex="flex_attention" in fast,
+            unpacks=spec.unpacks,
+            pads=compute.in_lockstep or not spec.behaviour.minds_padding,
+            aux_weight=aux_loss_weight(spec.config),
+        )
+        self._names = {id(parameter): name for name, parameter in model.named_parameters()}
+
+        stored = spec.stored_buffers()
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            owner, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(owner), own_name, stored.get(name, buffer).to(compute.device))
+
+        if spec.behaviour.streamlined:
+            streamline(model)
+        if settings.activation_checkpointing:
+            _recompute_activations(model)
+
+        self.eager_blocks: dict[int, str] = {}  # those that turn out not to compile, and why
+        if "compiled_blocks" in fast:
+            blocks = blocks_of(model)[1]
+            self.eager_blocks = compile_blocks(blocks, settings, cuda_graphs="cuda_graphs" in fast)
+
+    def name_of(self, parameter: nn.Parameter) -> str:
+        return self._names[id(parameter)]
+
+    def materialize(self, parameters: Iterable[nn.Parameter], dtype: torch.dtype | None = None) -> None:
+        """Give memory and values to those of `parameters` that have none yet."""
+        for parameter in list(parameters):
+            if not parameter.is_meta:
+                continue
+            from_checkpoint = self.resuming and parameter.requires_grad
+            value = (
+                torch.zeros(parameter.shape)
+                if from_checkpoint
+                else self.spec.initial(self.name_of(parameter))
+            )
+            materialize(parameter, value.to(self.compute.device, dtype or self.dtype_of(parameter)))
+
+    def dtype_of(self, parameter: nn.Parameter) -> torch.dtype:
+        # Frozen vectors stay fp32, since a norm's gain and its bias must be of one type.
+        frozen_matrix = not parameter.requires_grad and parameter.ndim >= 2
+        return self.compute.frozen_dtype if frozen_matrix else torch.float32
+
+    def keep_residual_in_fp32(self) -> None:
+        """Embeddings frozen in half precision would otherwise make every later sum half precision too."""
+        for module in self.model.modules():
+            if isinstance(module, nn.Embedding) and module.weight.dtype != torch.float32:
+                module.register_forward_hook(_as_fp32)
+
+
+def _as_fp32(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    return output.float()
+
+
+def _recompute_activations(model: PreTrainedModel) -> None:
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    try:
+        enable({"use_reentrant": False})  # the reentrant kind loses gradients behind frozen embeddings
+    except ValueError:
+        kind = model.config.model_type
+        raise InputError(f"train.activation_checkpointing: {kind} models do not support it.") from None

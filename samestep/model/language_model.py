@@ -1,0 +1,190 @@
+"""A stock model's forward pass, ending in a loss instead of logits."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
+
+from samestep.model.anatomy import has_z_loss
+from samestep.model.attention import packing_mask, takes_masks
+from samestep.model.head import Head, Step, eager_step
+from samestep.model.inputs import Inputs
+from samestep.model.unpacking import unpack
+
+Want = Literal["loss", "token_losses", "next_logits", "hidden"]
+
+
+class LanguageModel(nn.Module):
+    """The module that a layout wraps, so that the loss runs inside its hooks and its autocast.
+
+    The chunked loss takes the place of the head's own `forward`. The stock model still calls its head, and
+    a layout that shards weights gathers them then. That is right only if the model returns its head's
+    output untouched, with no logit scale or cap: the first call uses the real head, and looks.
+
+    With `unpacks`, each example of a packed row runs as a row of its own, padded if `pads`.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        dtype: torch.dtype,
+        *,
+        head_step: Step = eager_step,
+        flex: bool = False,
+        unpacks: bool = False,
+        pads: bool = True,
+        aux_weight: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.dtype = dtype
+        self.head_step = head_step
+        self.flex = flex
+        self.unpacks = unpacks
+        self.pads = pads
+        self.aux_weight = aux_weight
+
+        self._z_loss = has_z_loss(model.config)
+        may_chunk = type(model.get_output_embeddings()) is nn.Linear and not self._z_loss
+        self.plain_head: bool | None = None if may_chunk else False
+
+    def forward(
+        self, batch: Inputs, want: Want = "loss", scale: float = 1.0, hidden: Tensor | None = None
+    ) -> Any:
+        """Answer `want` for a batch, or for the `hidden` states that earlier layers made of it.
+
+        "loss" gives `scale` times the summed loss, to train on, and the sums of its two parts, to report:
+        the cross-entropy, and the auxiliary loss counted once for each trained token.
+        """
+        parts = [batch]
+        if self.unpacks and batch.position_ids is not None and batch.visible is None:
+            parts, batch = unpack(batch, pads=self.pads)
+
+        with self.autocast(batch.input_ids.device):
+            if want == "hidden":  # a pipeline stage that has no head
+                return self.model(**self._inputs(batch, hidden)).logits
+            through = self._through_chunks if self.plain_head else self._through_logits
+            answer, aux_sums = through(parts, batch, want, scale, hidden)
+
+        if want == "token_losses":
+            return batch.spread(answer)
+        if want != "loss":
+            return answer
+        aux = sum(aux_sums, torch.zeros_like(answer))
+        return answer + aux * (self.aux_weight * scale), torch.stack([answer / scale, aux]).detach()
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def _inputs(self, batch: Inputs, hidden: Tensor | None) -> dict[str, Any]:
+        # With a cache, Transformers would not isolate packed examples.
+        inputs: dict[str, Any] = {"use_cache": False}
+        inputs |= {"input_ids": batch.input_ids} if hidden is None else {"inputs_embeds": hidden}
+        if getattr(self.model.config.get_text_config(), "output_router_logits", False):
+            inputs["output_router_logits"] = False
+        if batch.position_ids is not None:
+            inputs["position_ids"] = batch.position_ids
+
+        if batch.visible is not None:
+            if not takes_masks(self.model):
+                raise NotImplementedError(f"{type(self.model).__name__} takes no mask of its own")
+            inputs["attention_mask"] = batch.visible[:, None]
+        elif batch.position_ids is not None:
+            # Scoring has many shapes, and flex attention would be compiled for each.
+            flex = self.flex and self.training
+            inputs["attention_mask"] = packing_mask(self.model, batch.position_ids, flex=flex)
+        return inputs
+
+    def _call(self, batch: Inputs, want: Want, hidden: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """What the model gives as its logits, and the sum of its auxiliary loss if one is wanted."""
+        inputs = self._inputs(batch, hidden)
+        if want != "loss" or not self.aux_weight:
+            return self.model(**inputs).logits, []
+        if self._z_loss:
+            logits = self.model(**inputs).logits
+            return logits, [batch.select(logits).float().logsumexp(1).square().sum()]
+
+        # The router's loss reads the mask as a list of the tokens that count, and attention must not.
+        with self._attending_under(inputs.pop("attention_mask", None)):
+            if batch.chosen is not None or batch.position_ids is not None:
+                inputs["attention_mask"] = batch.unpadded()
+            output = self.model(**inputs | {"output_router_logits": True})
+        # Some configs have a weight for a loss that their model lacks.
+        aux = getattr(output, "aux_loss", None)
+        return output.logits, [aux.float() * batch.trained] if isinstance(aux, Tensor) else []
+
+    def _through_chunks(
+        self, parts: list[Inputs], whole: Inputs, want: Want, scale: float, hidden: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        layer, aux_sums = self.model.get_output_embeddings(), []
+        held: list[Tensor] = []
+
+        def in_place_of_head(states: Tensor) -> Tensor:
+            if want == "next_logits":
+                return functional.linear(states[:, -1], layer.weight, layer.bias).float()
+            held.append(parts[len(held)].select(states))
+            if len(held) < len(parts):  # the last call serves them all, so the head has one gradient
+                return held[-1]
+
+            head, chosen = Head(layer.weight, layer.bias, self.dtype, self.head_step), _joined(held)
+            if want == "token_losses":
+                return head.token_losses(chosen, whole.targets)
+            return head.loss(chosen, whole.targets, scale)
+
+        with self._head_as(in_place_of_head):
+            for part in parts:
+                answer, aux = self._call(part, want, hidden)
+                aux_sums += aux
+        return answer, aux_sums
+
+    def _through_logits(
+        self, parts: list[Inputs], whole: Inputs, want: Want, scale: float, hidden: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        losses, aux_sums = [], []
+        for part in parts:
+            call = self._watching_head if self.plain_head is None else self._call
+            logits, aux = call(part, want, hidden)
+            if want == "next_logits":
+                return logits[:, -1].float(), []
+            losses.append(
+                functional.cross_entropy(part.select(logits).float(), part.targets, reduction="none")
+            )
+            aux_sums += aux
+        return _joined(losses) if want == "token_losses" else _joined(losses).sum() * scale, aux_sums
+
+    def _watching_head(self, batch: Inputs, want: Want, hidden: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        own_forward = self.model.get_output_embeddings().forward
+        calls = []
+
+        def watched(states: Tensor) -> Tensor:
+            logits = own_forward(states).float()
+            calls.append((logits, logits.clone()))
+            return logits
+
+        with self._head_as(watched):
+            logits, aux = self._call(batch, want, hidden)
+        self.plain_head = len(calls) == 1 and logits is calls[0][0] and torch.equal(*calls[0])
+        return logits, aux
+
+    def _attending_under(self, mask: object) -> RemovableHandle:
+        return self.model.base_model.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | {"attention_mask": mask}), with_kwargs=True
+        )
+
+    @contextmanager
+    def _head_as(self, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        layer = self.model.get_output_embeddings()
+        layer.forward = forward
+        try:
+            yield
+        finally:
+            del layer.forward
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

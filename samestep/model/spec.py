@@ -1,0 +1,102 @@
+"""A model that is not built yet: its shape, and where each of its weights will come from."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from samestep.config import Recipe
+from samestep.model.anatomy import blocks_of, stored_tensors
+from samestep.model.behaviour import Behaviour, observe
+from samestep.model.meta import build_meta
+from samestep.model.pretrained import Pretrained
+from samestep.model.scratch import Scratch
+from samestep.model.stand_in import with_short_windows
+from samestep.model.tuning import apply_tuning, initial_adapter, is_adapter, stock_name
+
+
+class ModelSpec:
+    """Lets each process make just its own share of the model."""
+
+    def __init__(self, recipe: Recipe, config: PreTrainedConfig, pretrained: Pretrained | None) -> None:
+        self.recipe = recipe
+        self.config = config
+        self.pretrained = pretrained
+
+    @cached_property
+    def meta_model(self) -> PreTrainedModel:
+        """A meta model to look at, never to change."""
+        return self.build()
+
+    @cached_property
+    def behaviour(self) -> Behaviour:
+        return observe(self._tuned(build_meta(with_short_windows(self.config))), self.recipe)
+
+    @property
+    def unpacks(self) -> bool:
+        """Whether each example of a packed row has to run by itself."""
+        return self.recipe.data.kind == "chat" and not self.behaviour.isolates
+
+    def build_stock(self) -> PreTrainedModel:
+        """A new stock model with real buffers, whose parameters have a shape but no memory."""
+        return build_meta(self.config)
+
+    def build(self) -> PreTrainedModel:
+        """A new meta model with any adapters, in which only what trains requires a gradient."""
+        model = self._tuned(self.build_stock())
+        # Frozen, so that no weight decay moves them and no layout awaits them.
+        for name in self.behaviour.idle:
+            model.get_parameter(name).requires_grad_(False)
+        return model
+
+    @cached_property
+    def trained_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(p.shape) for name, p in self.meta_model.named_parameters() if p.requires_grad}
+
+    def dropped(self) -> list[str]:
+        """What `model.config` takes out of a pretrained model: a range of blocks, and other tensors."""
+        if not (self.pretrained and self.recipe.model.config):
+            return []
+        published, kept = build_meta(self.pretrained.config()), self.build_stock()
+        place, blocks = blocks_of(published)
+        gone = (
+            [f"{place}.{index}" for index in range(len(kept.get_submodule(place)), len(blocks))]
+            if blocks
+            else []
+        )
+
+        held, in_gone = stored_tensors(kept), tuple(f"{block}." for block in gone)
+        tensors = [
+            name for name in stored_tensors(published) if name not in held and not name.startswith(in_gone)
+        ]
+        return [f"{gone[0]} to {gone[-1]}", *tensors] if len(gone) > 1 else gone + tensors
+
+    def open_weights(self) -> None:
+        """Download and check a pretrained model's weights now, rather than at their first use."""
+        _ = self._stock_weights
+
+    def initial(self, name: str) -> Tensor:
+        """A tensor's value before any training: on the CPU, in fp32."""
+        if is_adapter(name):
+            return initial_adapter(name, self.meta_model.get_parameter(name).shape, self.recipe.seed)
+        tensor = self._stock_weights(stock_name(name))
+        return tensor.float() if tensor.is_floating_point() else tensor
+
+    def stored_buffers(self) -> dict[str, Tensor]:
+        """The buffers that belong in the model's file. Training does not change them."""
+        stored = self.meta_model.state_dict().keys()
+        return {name: self.initial(name) for name, _ in self.meta_model.named_buffers() if name in stored}
+
+    def _tuned(self, meta_model: PreTrainedModel) -> PreTrainedModel:
+        with torch.random.fork_rng(devices=[]):
+            apply_tuning(meta_model, self.recipe.tuning)
+        return meta_model
+
+    @cached_property
+    def _stock_weights(self) -> Callable[[str], Tensor]:
+        if not self.pretrained:
+            return Scratch(self.build_stock(), self.recipe.model.init, self.recipe.seed).read
+        readers = self.pretrained.readers(self.build_stock())
+        return lambda name: readers[name]()

@@ -1,0 +1,162 @@
+"""A dry run: every check that needs no weights, and what the run would take."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from samestep.checkpoint.casting import stored_dtype
+from samestep.config import Overrides, RecipeLike, load_recipe
+from samestep.console import warn
+from samestep.files import require_writable, user_path
+from samestep.model.anatomy import count_parameters, count_trained, stored_tensors
+from samestep.optim.groups import count_moments
+from samestep.planning.hardware import fake_launch
+from samestep.publishing.cadence import FREE_BYTES, is_foreseeable, storage, warn_if_unmet
+from samestep.publishing.hub import check_access
+from samestep.training.job import Job, open_job
+from samestep.training.length import warn_if_rounded_up
+from samestep.training.memory import GIB, capacity_of, estimate, fitting_batching
+from samestep.training.summary import aligned, summarise
+from samestep.training.trackers import check_trackers
+
+ASSUMED_GPU_GIB = 80
+GB = 10**9
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run would take. Sizes are in bytes, and `str` gives the table that `samestep plan` prints."""
+
+    steps: int
+    epochs: float
+    parameters: int
+    trained_parameters: int
+    layout: str
+    processes: int
+    micro_batch_size: int
+    memory: dict[str, int]  # the fullest device's weights, gradients, optimizer, activations, runtime, total
+    device_memory: int
+    disk: dict[str, int]  # checkpoint, model, and the total at the run's peak
+    summary: list[tuple[str, str]]
+    # One pushed model, the total at the end and the peak on the way; empty without `hub.repo_id`.
+    hub: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def fits(self) -> bool:
+        return self.memory["total"] <= self.device_memory
+
+    @property
+    def fits_free_hub(self) -> bool:
+        """Whether the pushes stay within the 100 GB of private storage that a free Hub account has."""
+        return self.hub.get("peak", 0) <= FREE_BYTES
+
+    def __str__(self) -> str:
+        verdict = (
+            "fits" if self.fits else "does not fit: shard the model, or set train.activation_checkpointing"
+        )
+        memory = f"{_sizes(self.memory)}\nof {_size(self.device_memory)} on each device, so it {verdict}"
+        rows = [*self.summary, ("memory", memory), ("disk", _sizes(self.disk))]
+        if self.hub:
+            rows.append(("hub", ", ".join(f"{name} {_hub_size(size)}" for name, size in self.hub.items())))
+        if not self.fits_free_hub:
+            advice = "set hub.keep, hub.every or hub.dtype"
+            rows.append(
+                ("", f"over the {FREE_BYTES // GB} GB that a free account holds in private: {advice}")
+            )
+        return aligned(rows)
+
+
+def plan(
+    recipe: RecipeLike = None,
+    overrides: Overrides = (),
+    *,
+    layout: str | None = None,
+    gpus: int | None = None,
+    gpu_memory: float | None = None,
+) -> Plan:
+    """Check a recipe, its data and its tokenizer, and estimate the run. No weights are built or downloaded.
+
+    `layout` is a name such as `zero3`, a bundled layout or a launch config; `gpus` is their number, 0 for a
+    CPU; `gpu_memory` is one's size in GiB. By default these are this machine's, and 80 GiB if it has no GPU.
+    """
+    chosen = load_recipe(recipe, overrides)
+    launch = fake_launch(chosen, layout, gpus)
+    require_writable(user_path(chosen.run_dir, "run_dir"), "run_dir")
+    check_trackers(chosen)
+    check_access(chosen.hub, dry_run=True)
+    job = open_job(chosen, launch)
+    warn_if_rounded_up(chosen, job.steps, job.epochs)
+
+    if gpu_memory or (launch.device_type == "cuda" and not torch.cuda.is_available()):
+        capacity = round((gpu_memory or ASSUMED_GPU_GIB) * GIB)
+    else:
+        sharers = launch.processes if launch.device_type == "cpu" else 1
+        capacity = capacity_of(torch.device(launch.device_type)) // sharers
+
+    batching = fitting_batching(job, capacity)
+    memory = estimate(job, batching)
+    return Plan(
+        steps=job.steps,
+        epochs=job.epochs,
+        parameters=count_parameters(job.spec.meta_model),
+        trained_parameters=count_trained(job.spec.meta_model),
+        layout=launch.name,
+        processes=launch.processes,
+        micro_batch_size=batching.rows,
+        memory=vars(memory) | {"total": memory.total},
+        device_memory=capacity,
+        disk=_disk(job),
+        summary=summarise(job, batching),
+        hub=_hub(job) if chosen.hub.repo_id else {},
+    )
+
+
+def _disk(job: Job) -> dict[str, int]:
+    meta_model, settings = job.spec.meta_model, job.recipe.checkpoint
+    checkpoint = 4 * (count_trained(meta_model) + count_moments(meta_model, job.recipe.optim))
+    model = 4 * count_parameters(meta_model)
+
+    written = math.ceil(job.steps / (settings.every or job.steps)) + settings.every_epoch * int(job.epochs)
+    if settings.keep:  # the oldest goes only once the new one is whole
+        written = settings.keep + 1 if settings.every_minutes else min(written, settings.keep + 1)
+    return {
+        "checkpoint": checkpoint,
+        "model": model,
+        "total": (written + settings.keep_best) * checkpoint + model,
+    }
+
+
+def _hub(job: Job) -> dict[str, int]:
+    recipe, spec = job.recipe, job.spec
+    hub, saving = recipe.hub, recipe.checkpoint
+    warn_if_unmet(recipe)
+    if not (is_foreseeable(recipe) or hub.every or hub.keep):
+        warn(
+            "checkpoint.every_minutes and checkpoint.keep_best add checkpoints that the Hub's total cannot "
+            "count. Bound them with hub.every or hub.keep."
+        )
+
+    model = sum(
+        tensor.numel() * stored_dtype(name, tensor, spec.config.model_type, hub.dtype).itemsize
+        for name, tensor in stored_tensors(spec.build_stock()).items()
+    )
+    adapter = 4 * count_trained(spec.meta_model) if recipe.tuning.method == "lora" else 0
+
+    saved = {*range(0, job.steps, saving.every or job.steps)[1:], job.steps}
+    if saving.every_epoch:
+        saved |= {s for s in range(1, job.steps) if int(job.epochs_after(s)) > job.epochs_after(s - 1)}
+    return storage(recipe, saved, model + adapter, sum(map(len, job.corpus.tokenizer.files.values())))
+
+
+def _hub_size(size: int) -> str:
+    """In the Hub's own units."""
+    return f"{size / GB:,.1f} GB" if size >= GB else f"{size / 10**6:,.1f} MB"
+
+
+def _sizes(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name} {_size(size)}" for name, size in sizes.items())
+
+
+def _size(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.0f} MiB"
