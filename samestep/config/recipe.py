@@ -9,7 +9,7 @@ from samestep.config.evaluation import Eval, Samples
 from samestep.config.hub import Hub
 from samestep.config.section import Section, Whole
 from samestep.config.tracking import Wandb
-from samestep.config.training import Checkpoint, Model, Optim, Parallel, Schedule, Train, Tuning
+from samestep.config.training import Checkpoint, Loss, Model, Optim, Parallel, Schedule, Train, Tuning
 
 
 class Recipe(Section):
@@ -27,6 +27,7 @@ class Recipe(Section):
     model: Model = Model()
     data: Data = Data()
     train: Train = Train()
+    objective: Loss = Loss()
     optim: Optim = Optim()
     schedule: Schedule = Schedule()
     tuning: Tuning = Tuning()

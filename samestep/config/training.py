@@ -1,8 +1,9 @@
 """The sections that say what is trained, and how."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from samestep.config.section import Count, Fraction, Number, OneOrMore, Positive, Section, Whole
 
@@ -90,6 +91,26 @@ class Muon(Section):
     """Newton-Schulz iterations. Fewer are faster, and orthogonalise less exactly."""
 
 
+class GroupRule(Section):
+    """Another rate or decay for some parameters. They keep their update rule."""
+
+    match: str
+    """A regular expression, searched for in each parameter's name."""
+    lr: Number | None = None
+    """Their peak learning rate, if not the usual one. It follows the same schedule."""
+    weight_decay: Number | None = None
+    """Their weight decay, if not the usual one. It reaches vectors too."""
+
+    @field_validator("match")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"should be a regular expression ({error})") from None
+        return pattern
+
+
 class Optim(Section):
     """The optimizer."""
 
@@ -107,7 +128,18 @@ class Optim(Section):
     """The greatest norm of a step's whole gradient; 0 or null for no clipping."""
     implementation: Literal["auto", "torch", "deepspeed"] = "auto"
     """Whose fused kernel. `auto` is DeepSpeed's on CUDA where it builds, else torch's."""
+    groups: Annotated[list[GroupRule], OneOrMore] = Field(default_factory=list)
+    """The first that matches a parameter decides. One that decides nothing is refused."""
     muon: Muon = Muon()
+
+
+class Loss(Section):
+    """What training minimises. `val_loss` is always the cross-entropy."""
+
+    name: Literal["lm"] = "lm"
+    """`lm` is the cross-entropy of the next token."""
+    z_loss: Number = 0.0
+    """Adds this times the mean square of the logits' logsumexp, which keeps them from drifting."""
 
 
 class Schedule(Section):
