@@ -13,9 +13,10 @@ from samestep.config.keys import explain, keys_of
 from samestep.config.recipe import Recipe
 from samestep.config.section import Section
 from samestep.config.training import LENGTH_KEYS
+from samestep.config.urls import refuse_urls
 from samestep.config.yaml_values import parse_yaml
 from samestep.errors import InputError, suggestion
-from samestep.files import refuse_url, user_path
+from samestep.files import user_path
 
 RecipeLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Recipe | None
 Overrides: TypeAlias = Sequence[str] | Mapping[str, Any]
@@ -49,31 +50,8 @@ def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
     except ValidationError as error:
         raise InputError(explain(error)) from None
 
-    _refuse_urls(checked, maybe_stored=isinstance(recipe, Mapping) and not changes)
+    refuse_urls(checked, maybe_stored=isinstance(recipe, Mapping) and not changes)
     return checked
-
-
-def _refuse_urls(recipe: Recipe, *, maybe_stored: bool) -> None:
-    """Early, and by key.
-
-    An old run may record a URL that was made into a local folder, and its recipe must still load. So in one
-    that may be a run's, the places to write at are refused only when they are used.
-    """
-    places = [
-        ("run_dir", not maybe_stored and recipe.run_dir),
-        ("tokenizer", recipe.tokenizer),
-        ("model.pretrained", recipe.model.pretrained),
-        ("eval.hellaswag", recipe.eval.hellaswag),
-        ("data.chat.template", "{" not in (recipe.data.chat.template or "") and recipe.data.chat.template),
-    ]
-    for key, sources in [("data.train", recipe.data.train), ("data.val", recipe.data.val)]:
-        places += [
-            (key, source.hub or source.path) for source in sources if not (maybe_stored and source.fetch)
-        ]
-
-    for key, place in places:
-        if isinstance(place, str):
-            refuse_url(place, key)
 
 
 def _locate(name: str) -> Path:
