@@ -12,7 +12,7 @@ from samestep.data.prepare.elsewhere import suggest_elsewhere
 from samestep.data.prepare.inputs import Input
 from samestep.data.prepare.writing import write_shards
 from samestep.data.shards.folder import ShardSet, open_shards
-from samestep.data.shards.manifest import MANIFEST, SHARD_TOKENS, Job
+from samestep.data.shards.manifest import MANIFEST, SHARD_TOKENS, Preparation
 from samestep.data.sources import source_names
 from samestep.data.tokenizers import Tokenizer
 from samestep.data.tokenizers.encoders import CharEncoder
@@ -27,7 +27,7 @@ LARGE_BYTES = 1 << 30
 
 def cached_shards(source: Source, inputs: Sequence[Input], tokenizer: Tokenizer) -> ShardSet:
     entries = tuple(given.entry for given in inputs)
-    job = Job(
+    job = Preparation(
         tokenizer_fingerprint=tokenizer.fingerprint, shard_tokens=SHARD_TOKENS, val_tokens=0, inputs=entries
     )
     folder = cache_folder() / _SHARDS / fingerprint_of(job.model_dump())

@@ -12,7 +12,7 @@ from samestep.data.prepare.inputs import Input, inputs_of, named_sources
 from samestep.data.prepare.writing import write_shards
 from samestep.data.reading import find_files
 from samestep.data.shards.folder import is_shard_file, open_shards
-from samestep.data.shards.manifest import MANIFEST, PROGRESS, SHARD_TOKENS, Job
+from samestep.data.shards.manifest import MANIFEST, PROGRESS, SHARD_TOKENS, Preparation
 from samestep.data.tokenizers import chars_tokenizer, load_tokenizer
 from samestep.data.workers import usable_cores
 from samestep.errors import InputError
@@ -67,7 +67,7 @@ def prepare(
         raise InputError(f"val_tokens: {named[0]} is already the validation data. Leave val_tokens out.")
 
     chosen = chars_tokenizer(alphabet_of(found)) if tokenizer == "chars" else load_tokenizer(tokenizer)
-    job = Job(
+    job = Preparation(
         tokenizer_fingerprint=chosen.fingerprint,
         shard_tokens=shard_tokens,
         val_tokens=val_tokens,

@@ -22,8 +22,8 @@ from samestep.data.shards.manifest import (
     PROGRESS,
     TOKENIZER_FOLDER,
     HubFile,
-    Job,
     Manifest,
+    Preparation,
     ShardEntry,
     Split,
     Unfinished,
@@ -41,7 +41,13 @@ _Writers = dict[Split, ShardWriter]
 
 
 def write_shards(
-    folder: Path, job: Job, inputs: Sequence[Input], tokenizer: Tokenizer, *, workers: int, portable: bool
+    folder: Path,
+    job: Preparation,
+    inputs: Sequence[Input],
+    tokenizer: Tokenizer,
+    *,
+    workers: int,
+    portable: bool,
 ) -> Manifest:
     """Start, continue or just confirm a job, in a folder that the caller has locked.
 
@@ -77,7 +83,7 @@ def write_shards(
     return manifest
 
 
-def _starting_point(folder: Path, job: Job) -> Unfinished:
+def _starting_point(folder: Path, job: Preparation) -> Unfinished:
     state = read_stored(folder / PROGRESS, Unfinished)
     if state is None and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise InputError(f"out: {folder} is not empty. Choose a new folder, or empty it.")
@@ -197,7 +203,7 @@ class _Shards:
         self._report(f"{name} (file {at + 1:,} of {of:,}), {total:,} tokens, {rate:,.0f} tokens/s")
 
 
-def _require_text(job: Job, writers: _Writers) -> None:
+def _require_text(job: Preparation, writers: _Writers) -> None:
     tokens = sum(writer.tokens for writer in writers.values())
     if not writers["train"].tokens:
         names = job.inputs[0].name + (" and the other inputs" if len(job.inputs) > 1 else "")
@@ -209,12 +215,12 @@ def _require_text(job: Job, writers: _Writers) -> None:
         raise InputError(f"{names}: empty, with no text to train on. Check the path, and the field's name.")
 
 
-def _manifest(job: Job, tokenizer: Tokenizer, writers: _Writers, documents: int) -> Manifest:
+def _manifest(job: Preparation, tokenizer: Tokenizer, writers: _Writers, documents: int) -> Manifest:
     entries = []
     for split, writer in writers.items():
         for shard in map(open_shard, writer.paths):
             entries.append(
-                ShardEntry(file=shard.path.name, split=split, tokens=shard.layout.tokens, hash=shard.hash)
+                ShardEntry(file=shard.path.name, split=split, tokens=shard.header.tokens, hash=shard.hash)
             )
     return Manifest(
         job=job,
@@ -227,8 +233,8 @@ def _manifest(job: Job, tokenizer: Tokenizer, writers: _Writers, documents: int)
     )
 
 
-def _difference(before: Job, now: Job, *, contents: bool) -> str | None:
-    def inputs(job: Job) -> list[object]:
+def _difference(before: Preparation, now: Preparation, *, contents: bool) -> str | None:
+    def inputs(job: Preparation) -> list[object]:
         return [entry if contents else (entry.name, entry.field, entry.split) for entry in job.inputs]
 
     changes = {
@@ -240,7 +246,7 @@ def _difference(before: Job, now: Job, *, contents: bool) -> str | None:
     return next((what for what, changed in changes.items() if changed), None)
 
 
-def _other_job(folder: Path, before: Job, now: Job) -> InputError:
+def _other_job(folder: Path, before: Preparation, now: Preparation) -> InputError:
     return InputError(
         f"out: {folder} holds shards made with {_difference(before, now, contents=True)}. Choose a new "
         "folder, or empty it."

@@ -34,7 +34,7 @@ _NOT_SHARDS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class Header:
     format: str
     dtype: np.dtype
     offset: int  # bytes before the first token
@@ -46,32 +46,32 @@ def dtype_for(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
-def read_layout(path: Path) -> Layout:
+def read_header(path: Path) -> Header:
     """Recognise a shard from its first bytes, and refuse one that is not whole."""
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
         headed = _numpy(path, head) or _litgpt(path, head) or _megatron(path) or _llmc(path, head)
-        layout = headed or _bare(path, head, size)
+        header = headed or _bare(path, head, size)
     except OSError as error:
         raise InputError(f"{error.filename or path}: cannot read this shard ({error.strerror}).") from None
 
-    if layout.dtype.kind not in "iu":
-        raise InputError(f"{path}: holds {layout.dtype} values, not token ids. Save the ids as integers.")
+    if header.dtype.kind not in "iu":
+        raise InputError(f"{path}: holds {header.dtype} values, not token ids. Save the ids as integers.")
 
-    expected = layout.offset + layout.tokens * layout.dtype.itemsize
+    expected = header.offset + header.tokens * header.dtype.itemsize
     if size != expected:
         raise InputError(
-            f"{path}: {'truncated' if size < expected else 'damaged'}. A {layout.format} shard of "
-            f"{layout.tokens:,} tokens takes {expected:,} bytes, not {size:,}. Copy or make it again."
+            f"{path}: {'truncated' if size < expected else 'damaged'}. A {header.format} shard of "
+            f"{header.tokens:,} tokens takes {expected:,} bytes, not {size:,}. Copy or make it again."
         )
-    if layout.tokens <= 0:
+    if header.tokens <= 0:
         raise InputError(f"{path}: this shard is empty. Remove it, or make it again.")
-    return layout
+    return header
 
 
-def _numpy(path: Path, head: bytes) -> Layout | None:
+def _numpy(path: Path, head: bytes) -> Header | None:
     if not head.startswith(npy.MAGIC_PREFIX):
         if head and path.suffix.lower() == ".npy":
             raise InputError(f"{path}: has no NumPy header. Copy it again, or write it with numpy.save.")
@@ -87,10 +87,10 @@ def _numpy(path: Path, head: bytes) -> Layout | None:
 
     if len(shape) != 1:
         raise InputError(f"{path}: has shape {shape}, but a shard is one run of ids. Save array.ravel().")
-    return Layout("NumPy", dtype, offset, shape[0])
+    return Header("NumPy", dtype, offset, shape[0])
 
 
-def _litgpt(path: Path, head: bytes) -> Layout | None:
+def _litgpt(path: Path, head: bytes) -> Header | None:
     """The packed chunks of LitGPT, Lit-LLaMA and TinyLlama."""
     if not head.startswith(_LITGPT_MAGIC):
         return None
@@ -98,10 +98,10 @@ def _litgpt(path: Path, head: bytes) -> Layout | None:
     _, version, code, tokens = _LITGPT_HEADER.unpack_from(head.ljust(_LITGPT_HEADER.size, b"\0"))
     if version != 1 or code not in _MEGATRON_TYPES:
         raise InputError(f"{path}: truncated, or not a LitGPT chunk of version 1. Copy or make it again.")
-    return Layout("LitGPT", np.dtype(_MEGATRON_TYPES[code]), _LITGPT_HEADER.size, tokens)
+    return Header("LitGPT", np.dtype(_MEGATRON_TYPES[code]), _LITGPT_HEADER.size, tokens)
 
 
-def _megatron(path: Path) -> Layout | None:
+def _megatron(path: Path) -> Header | None:
     index = path.with_suffix(".idx")
     if not index.exists():
         return None
@@ -117,17 +117,17 @@ def _megatron(path: Path) -> Layout | None:
 
         dtype = np.dtype(_MEGATRON_TYPES[code])
         if not sequences:
-            return Layout("Megatron", dtype, 0, 0)
+            return Header("Megatron", dtype, 0, 0)
 
         # Sequences lie end to end, so the last one's offset and length give the total.
         file.seek(len(header) + 4 * (sequences - 1))
         (length,) = struct.unpack("<i", file.read(4))
         file.seek(len(header) + 4 * sequences + 8 * (sequences - 1))
         (start,) = struct.unpack("<q", file.read(8))
-    return Layout("Megatron", dtype, 0, start // dtype.itemsize + length)
+    return Header("Megatron", dtype, 0, start // dtype.itemsize + length)
 
 
-def _llmc(path: Path, head: bytes) -> Layout | None:
+def _llmc(path: Path, head: bytes) -> Header | None:
     magic, version, tokens = struct.unpack_from("<iiI", head.ljust(12, b"\0"))
     # Bare ids can spell a magic number by chance, but not the zeros that fill a header.
     if any(head[16:_LLMC_HEADER_BYTES]):
@@ -136,13 +136,13 @@ def _llmc(path: Path, head: bytes) -> Layout | None:
     if magic == _LLMC_EVALUATION:
         raise InputError(f"{path}: an llm.c evaluation file, not a token shard. Leave it out of the data.")
     if (magic, version) in _LLMC_TYPES:
-        return Layout("llm.c", np.dtype(_LLMC_TYPES[magic, version]), _LLMC_HEADER_BYTES, tokens)
+        return Header("llm.c", np.dtype(_LLMC_TYPES[magic, version]), _LLMC_HEADER_BYTES, tokens)
     if any(magic == known for known, _ in _LLMC_TYPES):
         raise InputError(f"{path}: an llm.c shard of unknown version {version}. Make it again.")
     return None
 
 
-def _bare(path: Path, head: bytes, size: int) -> Layout:
+def _bare(path: Path, head: bytes, size: int) -> Header:
     """Anything reads as uint16, so what is plainly something else is refused."""
     if len(head) >= 100 and b" " in head and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head):
         raise InputError(
@@ -165,7 +165,7 @@ def _bare(path: Path, head: bytes, size: int) -> Layout:
             f"{path}: seems to hold ids wider than 16 bits, with no header to say so. Put its Megatron "
             ".idx beside it, or write it with numpy.save."
         )
-    return Layout("nanoGPT", np.dtype("<u2"), 0, (size + 1) // 2)
+    return Header("nanoGPT", np.dtype("<u2"), 0, (size + 1) // 2)
 
 
 def _has_header(head: bytes, size: int) -> bool:

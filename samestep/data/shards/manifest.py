@@ -38,7 +38,7 @@ class InputEntry(Stored):
         return {key: value for key, value in dump(self).items() if key != "encoding" or value}
 
 
-class Job(Stored):
+class Preparation(Stored):
     """All that decides the bytes of the shards."""
 
     tokenizer_fingerprint: str
@@ -50,7 +50,7 @@ class Job(Stored):
 class Versioned(Stored):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
-    job: Job
+    job: Preparation
 
 
 class Place(NamedTuple):

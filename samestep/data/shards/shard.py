@@ -11,7 +11,7 @@ import xxhash
 
 from samestep.data.fingerprints import file_fact, stamp_of
 from samestep.data.rows import Ids
-from samestep.data.shards.formats import Layout, read_layout
+from samestep.data.shards.formats import Header, read_header
 from samestep.errors import InputError
 
 _SCAN_BYTES = 1 << 20
@@ -22,7 +22,7 @@ _BLOCK_BYTES = 1 << 18
 @dataclass(frozen=True)
 class Shard:
     path: Path
-    layout: Layout
+    header: Header
     stamp: tuple[int, ...]
     hash: str  # of the tokens alone, so the same under any header
     highest: int  # the greatest id
@@ -43,8 +43,8 @@ class Shard:
             raise InputError(f"{self.path}: can no longer be read ({error.strerror}). Restore it.") from None
 
     def _copy(self, descriptor: int, start: int, into: Ids) -> None:
-        dtype = self.layout.dtype
-        begin = self.layout.offset + start * dtype.itemsize
+        dtype = self.header.dtype
+        begin = self.header.offset + start * dtype.itemsize
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(descriptor, begin - begin % _BLOCK_BYTES, _BLOCK_BYTES, os.POSIX_FADV_WILLNEED)
 
@@ -63,23 +63,23 @@ class Shard:
 
 def open_shard(path: Path) -> Shard:
     """Check a shard. Its tokens are read through once, and again only after the file is touched."""
-    layout = read_layout(path)
+    header = read_header(path)
     stamp = stamp_of(path)
-    digest, lowest, highest = file_fact(path, f"ids as {layout.dtype.str}", lambda: _scan(path, layout))
+    digest, lowest, highest = file_fact(path, f"ids as {header.dtype.str}", lambda: _scan(path, header))
     if lowest < 0:
         raise InputError(f"{path}: holds the id {lowest}, and no token's is negative. Make it again.")
-    return Shard(path, layout, stamp, digest, highest)
+    return Shard(path, header, stamp, digest, highest)
 
 
-def _scan(path: Path, layout: Layout) -> tuple[str, int, int]:
-    digest = xxhash.xxh3_128(layout.dtype.str.encode())
+def _scan(path: Path, header: Header) -> tuple[str, int, int]:
+    digest = xxhash.xxh3_128(header.dtype.str.encode())
     lowest = highest = 0
     with path.open("rb") as file:
-        file.seek(layout.offset)
+        file.seek(header.offset)
         while chunk := file.read(_SCAN_BYTES):
             digest.update(chunk)
-            ids = np.frombuffer(chunk, layout.dtype)
+            ids = np.frombuffer(chunk, header.dtype)
             highest = max(highest, int(ids.max()))
-            if layout.dtype.kind == "i":
+            if header.dtype.kind == "i":
                 lowest = min(lowest, int(ids.min()))
     return digest.hexdigest(), lowest, highest

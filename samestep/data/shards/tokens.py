@@ -34,7 +34,7 @@ class Tokens:
 
     @classmethod
     def of(cls, shards: Sequence[Shard]) -> "Tokens":
-        return cls([Stretch(shard, 0, shard.layout.tokens) for shard in shards])
+        return cls([Stretch(shard, 0, shard.header.tokens) for shard in shards])
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samestep.data.shards.folder import open_shards
-from samestep.data.shards.formats import read_layout
+from samestep.data.shards.formats import read_header
 from samestep.data.shards.tokens import TextRows, Tokens
 from samestep.data.splits import named_splits
 from samestep.errors import InputError
@@ -164,7 +164,7 @@ def test_bare_ids_are_not_taken_for_a_header(tmp_path):
     draw = np.random.default_rng(0)
     for vocabulary in [65, 257, 50257] * 100:
         ids = draw.zipf(1.2, draw.integers(1, 3000)) * 7 % vocabulary
-        assert read_layout(bare(tmp_path / "a", ids)).tokens == len(ids)
+        assert read_header(bare(tmp_path / "a", ids)).tokens == len(ids)
 
 
 @settings(seeded, max_examples=200)
