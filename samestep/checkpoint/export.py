@@ -3,11 +3,10 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from transformers import AutoConfig
+from typing import Any
 
 from samestep.checkpoint.casting import cast_model, require_dtype
 from samestep.checkpoint.merging import write_adapter, write_weights
@@ -16,10 +15,13 @@ from samestep.checkpoint.reading import INDEX, STOCK, Checkpoint, Damaged, check
 from samestep.checkpoint.run_folder import RunFolder, open_run
 from samestep.config import load_recipe
 from samestep.console import warn
+from samestep.data.locking import locked
+from samestep.data.model_folders import run_of
 from samestep.errors import InputError
-from samestep.files import replacing, require_vacant, user_path
+from samestep.files import cache_folder, replacing, require_vacant, user_path
 from samestep.model.anatomy import stored_tensors
 from samestep.model.pretrained import Pretrained
+from samestep.model.remote_code import open_config
 from samestep.model.spec import ModelSpec
 
 
@@ -30,25 +32,33 @@ def export(
     step: int | None = None,
     base: str | os.PathLike[str] | None = None,
     dtype: str = "fp32",
+    trust_remote_code: bool = False,
 ) -> Path:
     """Write a checkpoint as a stock Transformers model in the new folder `out`, and return that.
 
     `run` is a run's folder or one checkpoint's. `step` chooses among a run's checkpoints; by default the
     newest whole one is taken. What did not train is read from the base model, and `base` names one that
-    has moved. `dtype` is that of the weights: fp32, bf16 or fp16.
+    has moved. `dtype` is that of the weights: fp32, bf16 or fp16. `trust_remote_code` lets a model's own
+    code run.
     """
     require_dtype(dtype)
     place, folder = user_path(run), user_path(out, "--out")
     require_vacant(folder, "--out")
-    checkpoint = _whole(place) if (place / INDEX).is_file() else newest_checkpoint(open_run(place), step)
-    if step not in (None, own := Checkpoint.open(checkpoint).state["progress"]["step"]):
+    moved_to = None if base is None else os.fspath(base)
+    _write(choose_checkpoints(place, step), folder.resolve(), moved_to, dtype, trust_remote_code)
+    return folder
+
+
+def choose_checkpoints(place: Path, step: int | None = None) -> list[Checkpoint]:
+    """Of a run's folder or one checkpoint's."""
+    checkpoint = Checkpoint.open(
+        _whole(place) if (place / INDEX).is_file() else newest_checkpoint(open_run(place), step)
+    )
+    if step not in (None, own := checkpoint.state["progress"]["step"]):
         raise InputError(
             f"--step: {place} is the checkpoint of step {own}. Name its run to choose step {step}."
         )
-    export_checkpoint(
-        checkpoint, folder.resolve(), base=None if base is None else os.fspath(base), dtype=dtype
-    )
-    return folder
+    return [checkpoint]
 
 
 def newest_checkpoint(run: RunFolder, step: int | None = None) -> Path:
@@ -68,24 +78,44 @@ def newest_checkpoint(run: RunFolder, step: int | None = None) -> Path:
     raise InputError(f"{run.path} has no whole checkpoint yet.")
 
 
-def export_checkpoint(folder: Path, out: Path, *, base: str | None = None, dtype: str = "fp32") -> None:
+def export_checkpoint(
+    folder: Path, out: Path, *, base: str | None = None, dtype: str = "fp32", trust_remote_code: bool = False
+) -> None:
     """Put the model of a checkpoint that is known to be whole in the place of `out`."""
-    checkpoint = Checkpoint.open(folder)
-    spec = _spec(checkpoint, base)
+    _write([Checkpoint.open(folder)], out, base, dtype, trust_remote_code)
 
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as draft:
-        shutil.copytree(folder / STOCK, draft, copy_function=shutil.copyfile)
-        make_portable(draft)
-        write_weights(checkpoint, spec, draft)
-        if spec.recipe.tuning.method == "lora":
-            write_adapter(checkpoint, spec, draft / "adapter")
-        if dtype != "fp32":
-            cast_model(draft, draft, dtype)
+
+def kept_models() -> Path:
+    """Holds the models that runs were started from, where those were named by a run or a checkpoint."""
+    return cache_folder() / "models"
+
+
+def export_once(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Path:
+    """Into the cache, under the checkpoint's checksum."""
+    with locked(folder := kept_models() / checkpoint.index["xxh3"]):
+        if not folder.is_dir():
+            _write([checkpoint], folder, None, "fp32", trust_remote_code)
+    return folder
+
+
+def found_again(known: dict[str, Any], name: str, *, trust_remote_code: bool) -> Path | None:
+    """The base model of a run's identity, in the cache or made anew from the run or checkpoint `name`."""
+    key = Path(known["name"]).name
+    for folder in Path(known["name"]), kept_models() / key, kept_models() / known["fingerprint"]:
+        with suppress(InputError):
+            if folder.is_dir() and Pretrained(str(folder), None).fingerprint == known["fingerprint"]:
+                return folder
+
+    run = run_of(place := user_path(name))
+    for folder in checkpoint_folders(RunFolder(run).checkpoints).values() if run else [place]:
+        with suppress(Damaged):
+            if (checkpoint := Checkpoint.open(folder)).index["xxh3"] == key and not checkpoint.damage():
+                return export_once(checkpoint, trust_remote_code=trust_remote_code)
+    return None
 
 
 @contextmanager
-def stock_model(name: str | os.PathLike[str]) -> Iterator[str]:
+def stock_model(name: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Iterator[str]:
     """What `from_pretrained` takes, for a Hub id or the folder of a model, a run or a checkpoint."""
     place = user_path(name)
     run = RunFolder(place)
@@ -95,7 +125,22 @@ def stock_model(name: str | os.PathLike[str]) -> Iterator[str]:
         yield str(run.model)
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            yield str(export(place, Path(scratch, "model")))
+            yield str(export(place, Path(scratch, "model"), trust_remote_code=trust_remote_code))
+
+
+def _write(checkpoints: Sequence[Checkpoint], out: Path, base: str | None, dtype: str, trusted: bool) -> None:
+    (checkpoint,) = checkpoints
+    spec = _spec(checkpoint, base, trusted)
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as draft:
+        shutil.copytree(checkpoint.path / STOCK, draft, copy_function=shutil.copyfile)
+        make_portable(draft)
+        write_weights(checkpoint, spec, draft)
+        if spec.recipe.tuning.method == "lora":
+            write_adapter(checkpoint, spec, draft / "adapter")
+        if dtype != "fp32":
+            cast_model(draft, draft, dtype)
 
 
 def _whole(folder: Path) -> Path:
@@ -108,18 +153,15 @@ def _whole(folder: Path) -> Path:
     return folder
 
 
-def _spec(checkpoint: Checkpoint, base: str | None) -> ModelSpec:
+def _spec(checkpoint: Checkpoint, base: str | None, trusted: bool) -> ModelSpec:
     """With the base model if there is need: a checkpoint holds no frozen weight, and no buffer."""
-    recipe, config = (
-        load_recipe(checkpoint.state["recipe"]),
-        AutoConfig.from_pretrained(checkpoint.path / STOCK, trust_remote_code=False),
-    )
-    vars(config).pop("auto_map", None)  # or building the model could offer to run other code
-    alone = ModelSpec(recipe, config, None)
+    recipe, stock = load_recipe(checkpoint.state["recipe"]), checkpoint.path / STOCK
+    config, code = open_config(str(stock), str(checkpoint.path), trust_remote_code=trusted)
+    alone = ModelSpec(recipe, config, None, code=code)
     all_trained = all(checkpoint.shape(name) is not None for name in stored_tensors(alone.build_stock()))
     if all_trained or not recipe.model.pretrained:
         return alone
-    return ModelSpec(recipe, config, _base_model(checkpoint, base))
+    return ModelSpec(recipe, config, _base_model(checkpoint, base), code=code)
 
 
 def _base_model(checkpoint: Checkpoint, moved_to: str | None) -> Pretrained:

@@ -1,29 +1,44 @@
-"""Where a model's files lie, when it is named by its run."""
+"""Where a model's files lie, when it is named by its run or by a checkpoint."""
 
 import json
-import shlex
+import re
 from pathlib import Path
 
 from samestep.errors import InputError
 
 
 def model_folder(folder: Path, key: str) -> Path:
-    """A finished run's `model/`, and any other folder itself. `key` names the setting."""
-    record = folder / "run.json"
-    is_checkpoint = (folder / "index.json").is_file() and (folder / "stock").is_dir()
-    if (folder / "config.json").is_file() or not (record.is_file() or is_checkpoint):
+    """With the config and tokenizer: a finished run's `model/`, a checkpoint's `stock/`, or `folder` itself.
+
+    `key` names the setting.
+    """
+    if is_checkpoint(folder):
+        return folder / "stock"
+    if (run := run_of(folder)) is None:
         return folder
-    if (folder / "model").is_dir() and _is_finished(record):
-        return folder / "model"
+    if is_finished(run):
+        return run / "model"
 
-    # What trains from it must find the same weights whenever it resumes, and checkpoints come and go.
-    what = "a checkpoint" if is_checkpoint else "a run with no finished model"
-    command = shlex.join(["samestep", "export", str(folder), "--out", "DIR"])
-    raise InputError(f"{key}: {folder} is {what}. Run `{command}`, and name that folder.")
+    if not (kept := sorted(path for path in run.glob("checkpoints/step-*") if is_checkpoint(path))):
+        raise InputError(f"{key}: {run} is a run with no checkpoint yet.")
+    return kept[-1] / "stock"
 
 
-def _is_finished(record: Path) -> bool:
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "index.json").is_file() and (folder / "stock").is_dir()
+
+
+def run_of(folder: Path) -> Path | None:
+    """The run that `folder` is, or of which it is a checkpoint, though that may have been rotated away."""
+    in_run = folder.parent.name == "checkpoints" and re.fullmatch(r"step-\d+", folder.name)
+    run = folder.parent.parent if in_run else folder
+    return run if (run / "run.json").is_file() and not (folder / "config.json").is_file() else None
+
+
+def is_finished(run: Path) -> bool:
     try:
-        return json.loads(record.read_bytes())["status"] == "finished"
+        return (
+            json.loads((run / "run.json").read_bytes())["status"] == "finished" and (run / "model").is_dir()
+        )
     except (OSError, ValueError, KeyError, TypeError):
         return False

@@ -12,11 +12,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from samestep.config import Recipe
 from samestep.data.corpus import open_corpus
-from samestep.data.tokenizers import Tokenizer
+from samestep.data.tokenizers import Tokenizer, trusting_tokenizers
 from samestep.errors import InputError, suggestion
 from samestep.model.anatomy import context_of, count_parameters
 from samestep.model.meta import build_meta
 from samestep.model.pretrained import Pretrained
+from samestep.model.remote_code import RemoteCode, causal_class, is_native, is_remote, unknown
 
 _TOKENS_AT_ONCE = 1 << 20
 _DROPOUT_KEY = re.compile("dropout|pdrop|layerdrop")
@@ -45,9 +46,10 @@ def model_config(recipe: Recipe, tokenizer: Tokenizer, pretrained: Pretrained | 
         raise InputError(f"model.config: {' '.join(str(error).split())}") from None
 
     if "head_dim" in given and "head_dim" not in _fields(base):
-        _require_head_dim(config)
+        _require_head_dim(config, pretrained.code if pretrained else None)
     config.dtype = torch.float32
-    _require_vocabulary(recipe, tokenizer, config.get_text_config().vocab_size)
+    with trusting_tokenizers(bool(pretrained and pretrained.trust_remote_code)):
+        _require_vocabulary(recipe, tokenizer, config.get_text_config().vocab_size)
     _require_context(config, recipe.data.seq_len)
     return config
 
@@ -59,18 +61,19 @@ def without_dropout(config: PreTrainedConfig) -> dict[str, float]:
 
 
 def _base_config(recipe: Recipe, pretrained: Pretrained | None) -> PreTrainedConfig:
-    if not pretrained:
-        _require_causal(recipe.model.arch, "model.arch")
-        return CONFIG_MAPPING[recipe.model.arch]()
-    config = pretrained.config()
-    _require_causal(config.model_type, "model.pretrained")
-    return config
+    if pretrained:
+        return pretrained.config()
 
-
-def _require_causal(arch: str, key: str) -> None:
-    if arch not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    arch = recipe.model.arch
+    if (kind := causal_class(arch)) is None:
         hint = suggestion(arch, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-        raise InputError(f"{key}: {arch} is not a causal language model that Transformers knows.{hint}")
+        raise InputError(f"model.arch: {arch} is {unknown(arch)}{hint}")
+    if is_remote(kind):
+        raise InputError(
+            f"model.arch: {arch} is the code of a model that was loaded earlier. Name that model as "
+            "model.pretrained, with --trust-remote-code."
+        )
+    return CONFIG_MAPPING[arch]()
 
 
 def _scratch_defaults(base: PreTrainedConfig, tokenizer: Tokenizer, seq_len: int) -> dict[str, Any]:
@@ -113,7 +116,7 @@ def _checked_keys(given: dict[str, Any], base: PreTrainedConfig) -> dict[str, An
 
 def _is_consumed(key: str, base: PreTrainedConfig) -> bool:
     """Whether a new config makes other keys out of it, as of Gemma 4's `global_head_dim`."""
-    if base.name_or_path or not type(base).__module__.startswith("transformers."):
+    if base.name_or_path or not is_native(type(base)):
         return False
     return f'kwargs.pop("{key}"' in inspect.getsource(type(base))
 
@@ -149,7 +152,7 @@ def _rescaled(rotary: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any]
     return kept | scaling | {"rope_type": kind}
 
 
-def _require_head_dim(config: PreTrainedConfig) -> None:
+def _require_head_dim(config: PreTrainedConfig, code: RemoteCode | None) -> None:
     """Many models read it though their config does not declare it. The others would ignore it."""
     if type(config.head_dim) is not int or config.head_dim < 1:
         raise InputError(
@@ -157,7 +160,7 @@ def _require_head_dim(config: PreTrainedConfig) -> None:
         )
     other = copy.deepcopy(config)
     other.head_dim *= 2
-    if count_parameters(build_meta(other)) == count_parameters(build_meta(config)):
+    if count_parameters(build_meta(other, code)) == count_parameters(build_meta(config, code)):
         raise InputError(f"model.config.head_dim: {config.model_type} has no such key.")
 
 

@@ -9,15 +9,18 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from samestep.errors import InputError, first_line
+from samestep.model.remote_code import RemoteCode
 
 
-def build_meta(config: PreTrainedConfig) -> PreTrainedModel:
+def build_meta(config: PreTrainedConfig, code: RemoteCode | None = None) -> PreTrainedModel:
     """Its buffers are real."""
+    own = copy.deepcopy(config)
     try:
         with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
-            )
+            if code:
+                model = code.model_class._from_config(own, dtype=torch.float32)
+            else:
+                model = AutoModelForCausalLM.from_config(own, dtype=torch.float32, trust_remote_code=False)
     except (ValueError, TypeError, KeyError, AssertionError, ArithmeticError, RuntimeError) as error:
         kind = config.model_type
         raise InputError(f"model.config: no {kind} can be built from it: {first_line(error)}") from None

@@ -1,7 +1,9 @@
 """A pretrained model's files, read a tensor at a time."""
 
+import copy
 import json
 import pickle
+import shlex
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,16 +12,17 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from samestep.data.fingerprints import file_fact, fingerprint_of
-from samestep.data.model_folders import model_folder
+from samestep.data.model_folders import is_checkpoint, is_finished, run_of
 from samestep.data.reading import content_hash
 from samestep.errors import InputError, first_line
 from samestep.files import user_path
 from samestep.model.anatomy import stored_tensors
 from samestep.model.conversion import Stored, converted
+from samestep.model.remote_code import RemoteCode, open_config
 
 Readers = dict[str, Callable[[], Tensor]]
 
@@ -29,23 +32,29 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 class Pretrained:
     """A Hub id, or a model's or run's folder. Weights are downloaded only to be read or fingerprinted."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, *, trust_remote_code: bool = False, folder: Path | None = None
+    ) -> None:
         self.name = name
-        local = model_folder(user_path(name), "model.pretrained")
+        local = folder or _lasting(user_path(name))
         self.place = str(local.absolute()) if local.exists() else name
+        self.trust_remote_code = trust_remote_code
         self._revision = revision
 
     def config(self) -> PreTrainedConfig:
-        try:
-            config = AutoConfig.from_pretrained(self.place, revision=self._revision, trust_remote_code=False)
-        except Exception as error:  # Transformers and the Hub client raise many kinds
-            raise self._refused(
-                f"is no model folder or Hub model that can be read: {first_line(error)}"
-            ) from None
+        config = copy.deepcopy(self._opened[0])
         if getattr(config, "quantization_config", None):
             raise self._refused("is quantized, so it cannot be trained. Name the unquantized model.")
-        vars(config).pop("auto_map", None)  # Transformers' own class trains, so nothing may offer other code
         return config
+
+    @property
+    def code(self) -> RemoteCode | None:
+        return self._opened[1]
+
+    @cached_property
+    def _opened(self) -> tuple[PreTrainedConfig, RemoteCode | None]:
+        subject, trusted = f"model.pretrained: {self.name}", self.trust_remote_code
+        return open_config(self.place, subject, revision=self._revision, trust_remote_code=trusted)
 
     def generation_config(self) -> GenerationConfig | None:
         found = self._file("generation_config.json")
@@ -102,9 +111,8 @@ class Pretrained:
         """Transformers has the last word on files in which a tensor was not found."""
         subject = f"model.pretrained: {self.name}"
         try:
-            model = whole_model(
-                self.place, subject, revision=self._revision, config=meta_model.config, dtype="auto"
-            )
+            options = {"revision": self._revision, "config": meta_model.config, "dtype": "auto"}
+            model = whole_model(self.place, subject, type(meta_model), **options)
         except RuntimeError as error:
             raise self._refused(f"has weights that do not make up its model: {first_line(error)}") from None
         return {name: tensor.detach for name, tensor in model.state_dict().items()}
@@ -142,9 +150,11 @@ class Pretrained:
         return InputError(f"model.pretrained: {self.name} {reason}")
 
 
-def whole_model(place: str, subject: str, **options: Any) -> PreTrainedModel:
+def whole_model(
+    place: str, subject: str, kind: Any = AutoModelForCausalLM, **options: Any
+) -> PreTrainedModel:
     """`from_pretrained`, which by itself fills in whatever is absent at random. `subject` opens a refusal."""
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = kind.from_pretrained(
         place, trust_remote_code=False, ignore_mismatched_sizes=True, output_loading_info=True, **options
     )
     if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
@@ -154,6 +164,16 @@ def whole_model(place: str, subject: str, **options: Any) -> PreTrainedModel:
             "saved under other names."
         )
     return model
+
+
+def _lasting(place: Path) -> Path:
+    """A run must find the same base weights whenever it resumes, and checkpoints come and go."""
+    if not (is_checkpoint(place) or run_of(place)):
+        return place
+    if is_finished(place):
+        return place / "model"
+    command = shlex.join(["samestep", "export", str(place), "--out", "DIR"])
+    raise InputError(f"model.pretrained: {place} holds no finished model. Run `{command}`, and name that.")
 
 
 def _read(path: Path, key: str) -> Tensor:

@@ -12,6 +12,7 @@ from samestep.model.anatomy import blocks_of, stored_tensors
 from samestep.model.behaviour import Behaviour, observe
 from samestep.model.meta import build_meta
 from samestep.model.pretrained import Pretrained
+from samestep.model.remote_code import RemoteCode
 from samestep.model.scratch import Scratch
 from samestep.model.stand_in import with_short_windows
 from samestep.model.tuning import apply_tuning, initial_adapter, is_adapter, stock_name
@@ -20,10 +21,23 @@ from samestep.model.tuning import apply_tuning, initial_adapter, is_adapter, sto
 class ModelSpec:
     """Lets each process make just its own share of the model."""
 
-    def __init__(self, recipe: Recipe, config: PreTrainedConfig, pretrained: Pretrained | None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        config: PreTrainedConfig,
+        pretrained: Pretrained | None,
+        *,
+        code: RemoteCode | None = None,
+    ) -> None:
         self.recipe = recipe
         self.config = config
         self.pretrained = pretrained
+        self.code = code or (pretrained.code if pretrained and pretrained.trust_remote_code else None)
+
+    @property
+    def code_fingerprint(self) -> str | None:
+        """Of the model's own code, if that is what runs."""
+        return self.code.fingerprint if self.code else None
 
     @cached_property
     def meta_model(self) -> PreTrainedModel:
@@ -32,7 +46,7 @@ class ModelSpec:
 
     @cached_property
     def behaviour(self) -> Behaviour:
-        return observe(self._tuned(build_meta(with_short_windows(self.config))), self.recipe)
+        return observe(self._tuned(build_meta(with_short_windows(self.config), self.code)), self.recipe)
 
     @property
     def unpacks(self) -> bool:
@@ -41,7 +55,7 @@ class ModelSpec:
 
     def build_stock(self) -> PreTrainedModel:
         """A new stock model with real buffers, whose parameters have a shape but no memory."""
-        return build_meta(self.config)
+        return build_meta(self.config, self.code)
 
     def build(self) -> PreTrainedModel:
         """A new meta model with any adapters, in which only what trains requires a gradient."""
@@ -59,7 +73,7 @@ class ModelSpec:
         """What `model.config` takes out of a pretrained model: a range of blocks, and other tensors."""
         if not (self.pretrained and self.recipe.model.config):
             return []
-        published, kept = build_meta(self.pretrained.config()), self.build_stock()
+        published, kept = build_meta(self.pretrained.config(), self.code), self.build_stock()
         place, blocks = blocks_of(published)
         gone = (
             [f"{place}.{index}" for index in range(len(kept.get_submodule(place)), len(blocks))]

@@ -3,7 +3,15 @@
 from samestep.data.tokenizers.builtin import chars_tokenizer
 from samestep.data.tokenizers.loading import load_tokenizer
 from samestep.data.tokenizers.spans import Span
-from samestep.data.tokenizers.stock import from_transformers, warn_if_overruled
+from samestep.data.tokenizers.stock import from_transformers, trusting_tokenizers, warn_if_overruled
 from samestep.data.tokenizers.tokenizer import Tokenizer
 
-__all__ = ["Span", "Tokenizer", "chars_tokenizer", "from_transformers", "load_tokenizer", "warn_if_overruled"]
+__all__ = [
+    "Span",
+    "Tokenizer",
+    "chars_tokenizer",
+    "from_transformers",
+    "load_tokenizer",
+    "trusting_tokenizers",
+    "warn_if_overruled",
+]

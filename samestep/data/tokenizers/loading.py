@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from samestep.data.model_folders import model_folder
+from samestep.data.model_folders import model_folder, run_of
 from samestep.data.tokenizers.builtin import bytes_tokenizer
 from samestep.data.tokenizers.sentencepieces import sentencepiece_tokenizer
 from samestep.data.tokenizers.stock import KINDS, stock_tokenizer
@@ -33,7 +33,7 @@ def load_tokenizer(spec: str | os.PathLike[str], *, revision: str | None = None)
         return tiktoken_tokenizer(name.removeprefix("tiktoken:"))
 
     path = user_path(name)
-    if name and path.is_dir():
+    if name and (path.is_dir() or run_of(path)):
         return _from_folder(model_folder(path, "tokenizer"), name)
     if path.is_file():
         return sentencepiece_tokenizer(path, name)

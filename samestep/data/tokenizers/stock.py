@@ -1,6 +1,9 @@
 """Tokenizers that Transformers loads: those on the Hub, and folders."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -16,6 +19,22 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 KINDS = "a Hub id, a folder, a SentencePiece .model file, tiktoken:NAME, gpt2, bytes or chars"
+NEEDS_TRUST = (
+    "has code of its own, which samestep does not run unasked. If you trust it, pass --trust-remote-code "
+    "(in Python, trust_remote_code=True)."
+)
+
+_trusted = ContextVar("trusted", default=False)
+
+
+@contextmanager
+def trusting_tokenizers(trust_remote_code: bool) -> Iterator[None]:
+    """Whether a tokenizer that is loaded within may run code of its own."""
+    before = _trusted.set(trust_remote_code)
+    try:
+        yield
+    finally:
+        _trusted.reset(before)
 
 
 def stock_tokenizer(location: str, name: str, revision: str | None) -> Tokenizer:

@@ -1,0 +1,64 @@
+"""A run or a checkpoint as the base of another run, which needs the same weights whenever it resumes.
+
+The parent trains on and rotates its checkpoints, so the weights are kept in samestep's cache.
+"""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from samestep.checkpoint.export import choose_checkpoints, export_once, found_again, kept_models
+from samestep.checkpoint.run_folder import RunFolder
+from samestep.config import Recipe
+from samestep.console import is_main_process, say
+from samestep.data.locking import locked
+from samestep.data.model_folders import is_checkpoint, is_finished, run_of
+from samestep.errors import InputError
+from samestep.files import replacing, user_path
+from samestep.model.pretrained import Pretrained
+
+
+def base_folder(recipe: Recipe, *, trust_remote_code: bool = False) -> Path | None:
+    """A stock model of the run or checkpoint that `model.pretrained` names. None if it names neither."""
+    if not (name := recipe.model.pretrained):
+        return None
+    place = user_path(name)
+    if not (is_checkpoint(place) or run_of(place)):
+        return None
+
+    known = _began_from(recipe)
+    if known and (folder := found_again(known, name, trust_remote_code=trust_remote_code)):
+        return folder
+    if is_finished(place):
+        return _linked(RunFolder(place).model)
+
+    try:
+        (checkpoint,) = choose_checkpoints(place)
+        folder = export_once(checkpoint, trust_remote_code=trust_remote_code)
+    except InputError as error:
+        raise InputError(f"model.pretrained: {error}") from None
+    if is_main_process() and not known:
+        say(
+            f"model.pretrained: {checkpoint.path} is kept in {folder}, which the run needs in order to resume"
+        )
+    return folder
+
+
+def _began_from(recipe: Recipe) -> dict[str, Any] | None:
+    """The base model in the run's identity, unless the recipe has come to name another."""
+    run = RunFolder(user_path(recipe.run_dir))
+    if not run.record_file.is_file() or run.recipe().model.pretrained != recipe.model.pretrained:
+        return None
+    return run.record()["identity"]["base_model"]
+
+
+def _linked(model: Path) -> Path:
+    """A finished run may be trained longer, which replaces its model. Hard links keep this one for free."""
+    kept = kept_models() / Pretrained(str(model), None).fingerprint
+    with suppress(OSError), locked(kept):  # the cache may be on another file system
+        if not kept.is_dir():
+            with replacing(kept) as draft:
+                shutil.copytree(model, draft, copy_function=os.link)
+    return model

@@ -1,0 +1,80 @@
+"""From a recipe to its model's spec, with all that can be refused before a weight is read.
+
+    base = open_base(recipe, trust_remote_code=trust, folder=base_folder(recipe, trust_remote_code=trust))
+    with trusting_tokenizers(trust):
+        corpus = open_corpus(recipe)
+    spec = open_spec(recipe, base, corpus.tokenizer)
+
+`base_folder` is in `checkpoint.bases`, and `trusting_tokenizers` in `data.tokenizers`.
+"""
+
+from pathlib import Path
+
+from samestep.config import Recipe
+from samestep.config.training import Init
+from samestep.console import warn
+from samestep.data.tokenizers import Tokenizer, warn_if_overruled
+from samestep.errors import InputError
+from samestep.model.configuration import model_config, require_known_keys
+from samestep.model.pretrained import Pretrained
+from samestep.model.soundness import sees_later_tokens
+from samestep.model.spec import ModelSpec
+
+
+def open_base(
+    recipe: Recipe, *, trust_remote_code: bool = False, folder: Path | None = None
+) -> Pretrained | None:
+    """The pretrained model, if any. Call it first: a typing error should not have to wait for the data.
+
+    `folder` is where the model lies, if the recipe names it by a run or a checkpoint.
+    """
+    model, base = recipe.model, None
+    if model.pretrained:
+        if model.init != Init():
+            raise InputError("model.init: a pretrained model is not initialised. Set model.init=null.")
+        base = Pretrained(
+            model.pretrained, model.revision, trust_remote_code=trust_remote_code, folder=folder
+        )
+    require_known_keys(recipe, base)
+    return base
+
+
+def open_spec(recipe: Recipe, base: Pretrained | None, tokenizer: Tokenizer) -> ModelSpec:
+    spec = ModelSpec(recipe, model_config(recipe, tokenizer, base), base)
+    _require_trainable(spec)
+    warn_if_overruled(tokenizer, spec.config)
+    _warn_of_dropped(spec)
+    return spec
+
+
+def _require_trainable(spec: ModelSpec) -> None:
+    kind, behaviour = spec.config.model_type, spec.behaviour
+    if spec.recipe.model.init.zero_output_projections:
+        if not behaviour.starts_as_identity:
+            raise InputError(
+                f"model.init.zero_output_projections: would not make each block of this {kind} start as the "
+                "identity. Set it to false."
+            )
+        if not behaviour.causal:
+            raise sees_later_tokens(kind)
+    if spec.unpacks and spec.recipe.parallel.pipeline_stages > 1:
+        raise InputError(
+            f"parallel.pipeline_stages: this {kind} cannot keep packed examples apart, as a pipeline needs. "
+            "Use ZeRO-3 or FSDP."
+        )
+    if not spec.trained_shapes:
+        example = min(behaviour.idle)
+        raise InputError(
+            f"tuning: text gives no gradient to any of the parameters chosen in this {kind}, such as "
+            f"{example}. Choose others."
+        )
+
+
+def _warn_of_dropped(spec: ModelSpec) -> None:
+    """No refusal, since a model that is cut short is a fair way to try a layout."""
+    if dropped := spec.dropped():
+        more = f" and {len(dropped) - 3} more tensors" if len(dropped) > 3 else ""
+        warn(
+            f"model.config drops {', '.join(dropped[:3])}{more} from {spec.recipe.model.pretrained}, so "
+            "the run does not start from that model as it was trained."
+        )
