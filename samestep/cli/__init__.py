@@ -16,7 +16,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from samestep import __version__
-from samestep.cli._arguments import names_recipe
+from samestep.cli._arguments import names_recipe, parse_with_overrides
 from samestep.console import PrintableStream, is_main_process, quiet_libraries
 from samestep.errors import InputError, TrainingError, printable
 
@@ -68,7 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def train_script(default_recipe: str) -> int:
     """`samestep train` with this script's arguments, and `default_recipe` if they name none."""
     words = sys.argv[1:]
-    return main(["train", *words] if names_recipe(words) else ["train", default_recipe, *words])
+    named = names_recipe([word for word in words if not word.startswith("--")])
+    return main(["train", *words] if named else ["train", default_recipe, *words])
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
@@ -91,7 +92,10 @@ def _parse(words: list[str]) -> argparse.Namespace:
     if not words or words[0] not in commands.choices:
         parser.parse_args(words)  # answers --help and --version, and refuses an unknown command
         parser.error("the command comes first")
-    return commands.choices[words[0]].parse_intermixed_args(words[1:])
+    command = commands.choices[words[0]]
+    if command.get_default("takes_recipe"):
+        return parse_with_overrides(command, words[1:])
+    return command.parse_intermixed_args(words[1:])
 
 
 def _report(error: Exception) -> None:

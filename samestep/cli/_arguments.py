@@ -1,6 +1,11 @@
-"""Arguments that several commands share."""
+"""A recipe and its overrides, as several commands take them."""
 
 import argparse
+import ast
+import difflib
+import json
+import re
+from contextlib import suppress
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
@@ -8,15 +13,59 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="[RECIPE] key=value",
-        help="a YAML file or a name from `samestep recipes`, then overrides such as optim.lr=3e-4",
+        help="a YAML file or a name from `samestep recipes`, then overrides such as optim.lr=3e-4 or, as a "
+        "W&B agent passes them, --optim.lr=3e-4",
     )
+    parser.set_defaults(takes_recipe=True)
+
+
+def parse_with_overrides(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Each `--key=value` joins the words of `add_recipe` as `key=value`, after the others, so it wins."""
+    flags = ["help", *re.findall(r"--([\w-]+)", parser.format_usage())]
+    overrides = [word for word in words if word.startswith("--") and _is_override(word, flags, parser)]
+
+    args = parser.parse_intermixed_args([word for word in words if word not in overrides])
+    for key, _, value in (word.removeprefix("--").partition("=") for word in overrides):
+        args.words.append(f"{key}={_as_yaml(value)}")
+    return args
 
 
 def recipe_and_overrides(args: argparse.Namespace) -> tuple[str | None, list[str]]:
     """Split the words of `add_recipe`. The recipe is None when only overrides were given."""
+    from samestep.config import load_recipe
+    from samestep.config.tracking import sweep_trial
+
     words: list[str] = args.words
-    return (words[0], words[1:]) if names_recipe(words) else (None, words)
+    recipe, overrides = (words[0], words[1:]) if names_recipe(words) else (None, words)
+    if trial := sweep_trial():  # or it would resume the trial before it, or be refused by that one
+        folder = f"{load_recipe(recipe, overrides).run_dir.rstrip('/')}/{trial}"
+        overrides = [*overrides, f"run_dir={json.dumps(folder, ensure_ascii=False)}"]
+    return recipe, overrides
 
 
 def names_recipe(words: list[str]) -> bool:
     return bool(words) and ("=" not in words[0] or "/" in words[0].partition("=")[0])
+
+
+def _is_override(word: str, flags: list[str], parser: argparse.ArgumentParser) -> bool:
+    """What is neither a key nor like a flag counts as one too, since the recipe can say what was meant."""
+    from samestep.config import Recipe
+
+    name, equals, _ = word.removeprefix("--").partition("=")
+    if name not in flags and name.partition(".")[0] in Recipe.model_fields:
+        if not equals:
+            parser.error(f"{word}: an override needs its value after an equals sign, as in {word}=VALUE")
+        return True
+    if any(flag.startswith(name) for flag in flags):  # argparse takes abbreviations
+        return False
+    if nearest := difflib.get_close_matches(name, flags, n=1, cutoff=0.7):
+        parser.error(f"--{name}: unknown flag. Did you mean --{nearest[0]}?")
+    return bool(equals)
+
+
+def _as_yaml(value: str) -> str:
+    """An agent spells values as Python does. YAML reads its None, and its escapes in a list, otherwise."""
+    if value == "None" or value.startswith(("[", "(", "{")):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return json.dumps(ast.literal_eval(value), ensure_ascii=False)
+    return value

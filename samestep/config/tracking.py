@@ -1,5 +1,6 @@
-"""The `wandb` section."""
+"""The `wandb` section, and what a sweep's agent adds to it."""
 
+import os
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -8,7 +9,7 @@ from samestep.config.section import OneOrMore, Positive, Section
 
 
 class Wandb(Section):
-    """Weights & Biases. Nothing is sent unless `project` is set."""
+    """Weights & Biases. Nothing is sent unless `project` is set, or a sweep's agent started the run."""
 
     project: str | None = None
     """The project to log to."""
@@ -26,3 +27,9 @@ class Wandb(Section):
     """`offline` needs no login and keeps the records for `wandb sync`. `online` yields to `WANDB_MODE`."""
     timeout: Positive = 60.0
     """Seconds to try to reach W&B before logging offline, and to wait for the last uploads at the end."""
+
+
+def sweep_trial() -> str | None:
+    """Under a W&B agent, a relative path that is this trial's alone."""
+    sweep, run = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
+    return f"sweep-{sweep}/{run}" if sweep and run else None

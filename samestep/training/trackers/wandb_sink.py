@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Recipe
-from samestep.config.tracking import Wandb
+from samestep.config.tracking import Wandb, sweep_trial
 from samestep.console import say, warn
 from samestep.errors import InputError, first_line
 from samestep.training.trackers.feed import NO_STEP, SampleRow
@@ -18,7 +18,8 @@ GRACE_SECONDS = 15.0
 
 
 def wandb_is_on(section: Wandb) -> bool:
-    return bool(section.project) and "disabled" not in (section.mode, os.environ.get("WANDB_MODE"))
+    wanted = section.project or sweep_trial()
+    return bool(wanted) and "disabled" not in (section.mode, os.environ.get("WANDB_MODE"))
 
 
 def check_wandb(section: Wandb) -> None:
@@ -57,20 +58,27 @@ class WandbSink:
     name: ClassVar[str] = "W&B"
 
     def __init__(self, recipe: Recipe, run: RunFolder) -> None:
+        import wandb
         from accelerate.tracking import WandBTracker
 
         section, record, path = recipe.wandb, run.record(), run.path.absolute()
         self.folder = path / "wandb"
-        self.destination = f"{section.entity or ''}/{section.project}/{record['run_id']}"
+        self.destination = sweep_trial() or f"{section.entity or ''}/{section.project}/{record['run_id']}"
         self.patience = section.timeout + GRACE_SECONDS
         self._section = section
         self._step = self._row = NO_STEP
 
+        # In a sweep, the client takes these from the agent, and the caller may have begun the trial's run.
+        project, entity, run_id = (
+            (None,) * 3 if sweep_trial() else (section.project, section.entity, record["run_id"])
+        )
+        self._borrowed = bool(sweep_trial() and wandb.run)
+
         facts = {key: record.get(key) for key in ("layout", "processes", "parameters", "steps")}
         self._tracker = WandBTracker(
-            section.project,
-            id=record["run_id"],
-            entity=section.entity,
+            project,
+            id=run_id,
+            entity=entity,
             name=section.name or os.environ.get("WANDB_NAME") or path.name,
             group=section.group,
             tags=section.tags or None,
@@ -78,7 +86,7 @@ class WandbSink:
             config={**recipe.model_dump(mode="json"), "run": facts},
             dir=path,
             resume="allow",
-            reinit="create_new",  # a run of the caller's own stays as it is
+            reinit="return_previous" if self._borrowed else "create_new",  # else the caller's stays as it is
             settings={
                 "console": "off",  # it would wrap the streams under the progress bar
                 "silent": True,
@@ -114,6 +122,8 @@ class WandbSink:
         self._tracker.log_table("samples", list(SampleRow._fields), rows, step=self._row_of(step))
 
     def finish(self, *, failed: bool) -> None:
+        if self._borrowed:
+            return
         try:
             self._tracker.tracker.finish(exit_code=int(failed))
         except TimeoutError:

@@ -7,15 +7,19 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import wandb
 from accelerate import PartialState
 from wandb.proto.wandb_internal_pb2 import Record
+from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+from wandb.sdk.lib.config_util import save_config_file_from_dict
 
-from samestep import InputError, load_recipe, train
+from samestep import InputError, cli, load_recipe, train
 from samestep.checkpoint.journal import append_line
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.training.trackers import check_trackers, wandb_sink
 from tests.tiny import tiny_recipe
 
@@ -203,6 +207,65 @@ def test_a_run_of_the_caller_s_own_is_left_alone(run, tmp_path):
 
     assert Log(next(tmp_path.glob("wandb/offline-run-*/*.wandb"))).metrics == [{"mine": 1}]
     assert logs(run)[0].metrics == run.folder.metrics()
+
+
+def as_an_agent_does(monkeypatch, run_id, parameters):
+    """Set a trial's environment, and return its arguments. The agent itself needs W&B's server."""
+    config = {key: {"value": value} for key, value in parameters.items()}
+    save_config_file_from_dict(path := os.path.abspath(f"agent/config-{run_id}.yaml"), config)  # noqa: PTH100
+    given = {
+        "SWEEP_ID": "s1",
+        "RUN_ID": run_id,
+        "SWEEP_PARAM_PATH": path,
+        "PROJECT": "swept",
+        "ENTITY": "lab",
+    }
+    for name, value in given.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    return create_sweep_command_args({"args": config})["args"]
+
+
+def test_each_trial_of_a_sweep_has_its_own_folder_and_the_agent_s_run(tmp_path, text, monkeypatch):
+    monkeypatch.setattr(PartialState, "_shared_state", {})
+    Path("base.yaml").write_text(tiny_recipe("runs/base", text, train__steps=2).model_dump_json())
+
+    for run_id, lr, more in [("first", 1e-5, []), ("second", 0.01, ["wandb.project=other"])]:
+        flags = as_an_agent_does(monkeypatch, run_id, {"optim.lr": lr, "optim.clip": None})
+        assert cli.main(["train", "base.yaml", *more, *flags]) == 0
+
+        trial = SimpleNamespace(folder=RunFolder(tmp_path / "runs" / "base" / "sweep-s1" / run_id))
+        assert (trial.folder.recipe().optim.lr, trial.folder.recipe().optim.clip) == (lr, None)
+        (log,) = logs(trial)
+        began = log.all("run")[0]
+        assert (began.run_id, began.sweep_id, began.project, began.entity) == (run_id, "s1", "swept", "lab")
+        assert log.metrics == trial.folder.metrics() and "val_loss" in log.metrics[-1]
+
+
+def test_a_trial_that_the_caller_began_gets_the_metrics_and_stays_open(run, tmp_path, monkeypatch):
+    as_an_agent_does(monkeypatch, "first", {"optim.lr": 0.5})
+    try:
+        with wandb.init(dir=tmp_path, settings={"console": "off"}) as own:
+            run.session(range(3))
+            own.log({"mine": 1})
+    finally:
+        wandb.teardown()
+
+    log = Log(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+    *ours, last = run.folder.metrics()
+    assert log.metrics == [*ours, last | {"mine": 1}]
+
+
+def test_the_trackers_leave_nothing_for_the_next_run_in_the_process(run):
+    pytest.importorskip("torch.utils.tensorboard")
+    before = dict(os.environ), set(threading.enumerate()), sys.stdout, sys.stderr
+    check_trackers(load_recipe({}, [ON, "tensorboard=true"]))
+    trackers = run.start(ON, "tensorboard=true")
+    run.train(trackers, range(4))
+    trackers.close()
+
+    threads = {thread for thread in threading.enumerate() if "tqdm" not in type(thread).__module__}
+    assert (dict(os.environ), threads | before[1], sys.stdout, sys.stderr) == before
+    assert (wandb.run, services()) == (None, [])
 
 
 @pytest.mark.parametrize("overrides", [[], [ON, "wandb.mode=disabled"]])
