@@ -2,22 +2,18 @@
 
 import codecs
 import math
-import re
+import sys
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain
 
 from samestep.console import warn
-from samestep.errors import InputError
+from samestep.errors import InputError, printable
 
 # The first of these that fits is taken. A guess among the other code pages is too often wrong.
-_CANDIDATES = ["utf_8", "utf_16", "utf_32", "cp1252"]
-# Another script, read as Western, is garbled by the library's measure. So is Finnish, but not in whole words.
-# Western quotes, dashes and dots are no part of a word.
-_GARBLED, _WHOLE_WORD = 1.0, re.compile(rb"[^\0-\x7f\x85\x91-\x97\xa0\xab\xbb]{4}")
-_NOT_ASCII = re.compile(rb"(?:\A\0\0)?[\x80-\xff]")
-# The library takes whole characters only. A sample ends where no candidate is inside one, or with a line.
-_SAMPLE = re.compile(rb"(?s).{256}(?:.{4})*?(?=[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf])|[\x80-\xfd].*\n\Z")
+_CANDIDATES = ["utf_32", "utf_8", "utf_16", "cp1252"]
+_ASCII = bytes(range(128))
+_SAMPLE_BYTES = 256
 _ADVICE = "Save it as UTF-8, or set the source's `encoding`."
 
 warn_once = cache(warn)  # however many times a file is read
@@ -29,11 +25,11 @@ def decode(blocks: Iterable[bytes], name: str, encoding: str | None = None) -> I
     decoder = codecs.getincrementaldecoder(encoding or "ascii")()
 
     for number, block in enumerate(chain(blocks, [b""])):
-        if not encoding and not block.isascii() and (found := _NOT_ASCII.search(block)):
-            while not (sample := _SAMPLE.match(block, found.start())) and (more := next(blocks, b"")):
-                block += more
-            where = f"{name}, line {line + block.count(10, 0, found.start())}"
-            encoding = _guess(sample[0] if sample else block[found.start() :], where)
+        if not encoding and not block.isascii():
+            block += b"" if block.endswith(b"\n") else next(blocks, b"")  # a pipe's next line may never come
+            rest = block.lstrip(_ASCII) if block[0] else block  # UTF-32's mark can open with zeros
+            where = f"{name}, line {line + block.count(10, 0, -len(rest))}"
+            encoding = _guess(rest[:_SAMPLE_BYTES], where)
             decoder = codecs.getincrementaldecoder(encoding)()
 
         try:
@@ -51,22 +47,24 @@ def decode(blocks: Iterable[bytes], name: str, encoding: str | None = None) -> I
         yield piece if number else piece.removeprefix("\ufeff")
 
 
+@lru_cache  # a file is opened several times
 def _guess(sample: bytes, where: str) -> str:
     from charset_normalizer import from_bytes
 
-    # With no threshold, since valid UTF-8 is UTF-8 however odd its text.
-    matches = from_bytes(sample, cp_isolation=_CANDIDATES, threshold=math.inf, preemptive_behaviour=False)
-    match = min(matches, key=lambda match: _CANDIDATES.index(match.encoding), default=None)
-    if match and match.encoding != "cp1252":
-        return match.encoding
-
-    if not match or (match.chaos >= _GARBLED and _WHOLE_WORD.search(sample)):
-        raise InputError(
-            f"{where}: the byte 0x{sample[0]:02X} begins text that is neither UTF-8 nor Western. The file "
-            f"is binary, damaged, or in another encoding. {_ADVICE}"
-        )
-    warn_once(
-        f"{where}: not UTF-8, so its encoding is guessed to be Windows-1252 (cp1252), which gives "
-        f"{str(match)[:30]!r}. If that is wrong, set the source's `encoding`."
+    # The library takes whole characters only, and one of any four cuts falls between two. There is no
+    # threshold, since valid UTF-8 is UTF-8 however odd its text.
+    fitting = (
+        match.encoding
+        for cut in {sample[: max(len(sample) - spare, 1)] for spare in range(4)}
+        for match in from_bytes(cut, cp_isolation=_CANDIDATES, threshold=math.inf, preemptive_behaviour=False)
     )
-    return match.encoding
+    encoding = min(fitting, key=_CANDIDATES.index, default="utf_8")
+
+    if encoding == "cp1252":
+        message = (
+            f"warning: {where}: not UTF-8, so its encoding is guessed to be Windows-1252 (cp1252), which "
+            f"gives {sample[:30].decode(encoding, 'replace')!r}. If that is garbled, set the source's "
+            "`encoding`, such as cp1251 or gbk."
+        )
+        print(printable(message), file=sys.stderr)  # on any rank, since only one may read the file
+    return encoding

@@ -33,8 +33,7 @@ def test_a_carriage_return_inside_a_line_is_content(write, small_blocks):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("one\nПривет, мир".encode("cp1251"), "line 2: the byte 0xCF"),
-        ("你好，世界".encode("gbk"), "Save it as UTF-8"),
+        ("one\n、表示".encode("shift_jis"), "line 2: the byte 0x81.*Save it as UTF-8"),
         (("é" + " and so on" * 30 + "\n\n").encode() + b"\xe9 ", "line 3: the byte 0xE9"),
         ("é你".encode()[:-1], "damaged"),
         ("text".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
@@ -45,8 +44,16 @@ def test_bytes_that_could_be_misread_are_refused(write, content, message):
         texts(write("a.txt", content))
 
 
-def test_western_punctuation_beside_an_accent_is_no_other_script(write):
-    text = "Il a été “créé”…\n" * 30
+@pytest.mark.parametrize(("text", "encoding"), [("Привет, мир", "cp1251"), ("你好，世界", "gbk")])
+def test_another_script_is_quoted_as_it_was_read_on_any_rank(write, capsys, monkeypatch, text, encoding):
+    monkeypatch.setenv("RANK", "1")
+    [read] = texts(write("a.txt", text.encode(encoding)))
+    assert f"(cp1252), which gives {read!r}. If that is garbled, set the" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["Il a été “créé”…", "Hääyöaie, sanoi äiti: älä päätä säätää yötä"])
+def test_western_text_is_read_however_many_accents_it_has(write, line):
+    text = f"{line}\n" * 30
     assert texts(write("a.txt", text.encode("cp1252"))) == [text]
 
 
@@ -77,6 +84,10 @@ def test_unicode_is_never_guessed_at_however_odd(write, small_blocks, capsys, te
 def test_a_piped_line_is_decoded_before_the_next_has_come():
     lines = iter(["Grüße\n".encode(), b"unread\n"])
     assert (next(decode(lines, "input")), *lines) == ("Grüße\n", b"unread\n")
+
+
+def test_piped_utf_16_is_read_though_its_lines_end_inside_a_character():
+    assert "".join(decode("Grüße\nb\n".encode("utf-16").splitlines(True), "input")) == "Grüße\nb\n"
 
 
 @pytest.mark.parametrize(
