@@ -17,7 +17,7 @@ from samestep.data.reading import content_hash
 from samestep.files import cache_folder, replacing, require_writable, write_json
 
 # Raise it with any change to how records become rows. Each version has a folder to itself.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _INDEX = "index.json"
 
 

@@ -21,8 +21,8 @@ _ROLES = {
     "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call"),
     "tool": ("tool", "observation", "function", "function_response", "ipython"),
 }
-_ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
-_SHAREGPT_NAMES = {"role": "from", "content": "value"}
+ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
+SHAREGPT_NAMES = {"role": "from", "content": "value"}
 _NO_TEXT = re.compile(r"\s*+(-?\d++(\.\d*+)?|true|false|\[\]|\{\})?\s*+", re.IGNORECASE)
 
 
@@ -103,11 +103,21 @@ def is_text(value: Any) -> bool:
     return isinstance(value, str) and not _NO_TEXT.fullmatch(value)
 
 
+def is_filled(value: Any) -> bool:
+    """Whether a field holds anything, be it only 0 or false. For what is missing, pandas writes NaN."""
+    if isinstance(value, list | dict):
+        return any(map(is_filled, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str | bytes):
+        return value.strip() not in ("", b"", "[]", "{}")
+    return value is not None and value == value
+
+
 @lru_cache
-def unused(name: str, what: str, known: tuple[str, ...] = REASONING_FIELDS) -> str:
-    """The reason under which a text field that reaches no row is counted."""
-    meant = "".join(f", perhaps for {near}" for near in difflib.get_close_matches(name, known, 1, 0.75))
-    return f"had text in {what} that is left unused ({quoted(name)}{meant})"
+def unused(name: str, what: str = "a message", known: tuple[str, ...] = REASONING_FIELDS) -> str:
+    """The reason under which a field that reaches no row is counted."""
+    near = difflib.get_close_matches(name, known, 1, 0.75)
+    meant = f", perhaps for {near[0]}" if near and name not in known else ""
+    return f"had fields of {what} that are left unused ({quoted(name)}{meant})"
 
 
 def quoted(name: str) -> str:
@@ -180,18 +190,18 @@ def _continues(message: Message, previous: Message) -> bool:
 def _message(item: Any, name: str, names: Mapping[str, str]) -> Message:
     item = parsed(item)
     rest = fields_of(item, name)
-    spellings = {names.get("content", "content"), _SHAREGPT_NAMES["content"]}
+    spellings = {names.get("content", "content"), SHAREGPT_NAMES["content"]}
     has_content = any(str(key).strip().lower() in spellings for key in item)  # even if it is null
     speaker, content = (
-        rest.pop(names.get(key, key), rest.pop(_SHAREGPT_NAMES[key], None)) for key in MESSAGE_FIELDS
+        rest.pop(names.get(key, key), rest.pop(SHAREGPT_NAMES[key], None)) for key in MESSAGE_FIELDS
     )
 
     if speaker is None:
         raise Malformed(f"{name} has no role or from; it has {', '.join(rest) or 'no other fields'}")
     speaker = str(speaker).strip().lower()
-    if speaker not in _ROLE_OF:
+    if speaker not in ROLE_OF:
         raise Malformed(f"{name} has the role {speaker!r}; the roles are {', '.join(_ROLES)}")
-    role = _ROLE_OF[speaker]
+    role = ROLE_OF[speaker]
 
     calls = list_of(rest.pop("tool_calls", None), f"{name}.tool_calls")
     single = rest.pop("function_call", None)

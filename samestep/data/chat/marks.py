@@ -1,95 +1,118 @@
 """Fields that change what a record means: marks on what is trained, labels, and media.
 
-Each is honoured, or its record is dropped and counted. A turn that is only context gets `weight: 0`. A part
-of a turn that is only context goes between brackets, which stay with it through any change to the turn.
+Each is honoured, or its record is dropped and counted. No list of names is complete, so every other field
+that reaches no row is named in a note. A turn that is only context gets `weight: 0`. A part of a turn that is
+only context goes between brackets, which stay with it through any change to the turn.
 """
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from samestep.data.chat.conversation import Conversation, Dropped, is_text, is_text_part, parsed, quoted
+from samestep.data.chat.conversation import (
+    REASONING_FIELDS,
+    ROLE_OF,
+    SHAREGPT_NAMES,
+    Conversation,
+    Dropped,
+    is_filled,
+    is_text_part,
+    parsed,
+    quoted,
+    unused,
+)
 
 UNTRAINED = ("58204917366194028570", "58204917366194028571")  # digits, which survive every filter and escape
 
-_PLAIN = {"role", "content", "from", "value"}
-# A mark's name, and the value that it has on what is trained.
+_PLAIN = ({"role", "content"}, {"from", "value"})
+# A mark's name, and the value that it has on what is trained. Names are compared without what parts their
+# words: they arrive in lower case, so `trainOnTurn` has nothing there.
 _MARKS = {
-    **dict.fromkeys(["weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"], True),
-    **dict.fromkeys(["train", "training", "trainable", "train_on_turn", "learn", "label", "kto_tag"], True),
-    **dict.fromkeys(["compute_loss", "calculate_loss", "use_loss", "has_loss"], True),
+    **dict.fromkeys(["weight", "loss", "lossweight", "lossscale", "lossmask", "steplossmask"], True),
+    **dict.fromkeys(["train", "training", "trainable", "trainonturn", "learn", "label", "ktotag"], True),
+    **dict.fromkeys(["computeloss", "calculateloss", "useloss", "hasloss"], True),
     **dict.fromkeys(["desirable", "preferred", "chosen", "accepted"], True),
-    **dict.fromkeys(["trained", "learnable", "supervise", "supervised", "is_target"], True),
-    **dict.fromkeys(["should_train", "do_train", "use_for_training"], True),
-    **dict.fromkeys(["exclude", "excluded", "ignored", "skipped"], False),
-    **dict.fromkeys(["masked", "mask", "ignore", "skip", "no_loss", "ignore_loss", "skip_loss"], False),
-    **dict.fromkeys(["undesirable", "rejected", "context_only"], False),
+    **dict.fromkeys(["trained", "learnable", "supervise", "supervised", "istarget"], True),
+    **dict.fromkeys(["shouldtrain", "dotrain", "usefortraining", "includeintraining"], True),
+    **dict.fromkeys(["exclude", "excluded", "ignored", "skipped", "excludefromtraining"], False),
+    **dict.fromkeys(["masked", "mask", "ignore", "skip", "noloss", "ignoreloss", "skiploss"], False),
+    **dict.fromkeys(["undesirable", "rejected", "contextonly", "donottrain", "notrain"], False),
+    **dict.fromkeys(["include", "included"], True),
 }
-_MARKS |= {f"is_{name}": value for name, value in _MARKS.items()}
-# Names arrive in lower case, so `trainOnTurn` has nothing between its words.
-_MARKS |= {name.replace("_", between): value for name, value in _MARKS.items() for between in ("", "-", " ")}
+# As a number, each of these may be a count.
+_VERDICTS = {
+    **dict.fromkeys(["thumbsup", "liked", "approved", "keep"], True),
+    **dict.fromkeys(["thumbsdown", "disliked", "discard", "discarded"], False),
+}
+_MARK_DEPTH = 4
 _LIKE_A_MARK = re.compile(r"(^|_)(loss|train|trainable|training|masks?|masked|weights?)(_|$)")
-_MEDIA = re.compile(r"(input_)?(image|img|video|audio)s?(_(url|path|file|name|bytes|base64|data)s?)?")
+_MEDIA = re.compile(
+    r"(input)?(image|img|photo|picture|screenshot|video|audio)s?"
+    r"((url|uri|path|file|filename|name|id|bytes|base64|b64|data|value|feature|embed)s?)?"
+    r"|pixelvalues(videos)?|inputfeatures"
+)
 _NUMBER = re.compile(r"\s*-?\d{1,20}(\.\d*)?(e-?\d\d?)?\s*")
 _WORDS = {"true": True, "false": False, "desirable": True, "undesirable": False, "rejected": False}
-_LIKE_A_SCORE = re.compile(r"(^|_)(score|reward|rating|correct|preference|label|weight)s?(_|$)")
+_ROW_NUMBERS = ("id", "idx", "index", "indexlevel0", "unnamed0")
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("reasoning_text", "reasoning", "thinking")
+_CALL_FIELDS = ("id", "type", "function", "name", "arguments")
+OTHER_ARGUMENTS = ("parameters", "args", "input")  # other tools' names for a call's arguments
 
 _PROMPT_MARKED = "had a prompt marked to be trained, which only data.chat.train_on_prompts does"
-_SCORED = "had a weight, a label or a score, which training does not use ({})"
-_SETTINGS = "had a setting for the template, which is not passed on ({})"
 _HINT = "; data.chat.ignore_fields overlooks a field"
 
 
-def check_record(values: Mapping[str, Any], changes: list[str]) -> None:
+def check_record(fields: Mapping[str, Any], ignored: Collection[str]) -> None:
     """Judge the fields that a record's shape does not read. Raises `Dropped`."""
-    _require_no_media(values)
-    for name, value in values.items():
-        if name in _MARKS and _flag(value) == (not _MARKS[name]):
+    _require_no_media(fields)
+    for name, is_trained in _marks(fields, ignored):
+        if not is_trained:
             raise Dropped(f"marked as not to be trained ({quoted(name)}{_HINT})")
+    for name, value in fields.items():
         if _LIKE_A_MARK.search(name) and _is_list_of_marks(value):
             raise _unclear(name)
-        if name in ("chat_template_kwargs", "enable_thinking") and value not in ("", {}):
-            changes.append(_SETTINGS.format(quoted(name)))
-    changes.extend(_scores(values))
 
 
 def honoured(item: Any, ignored: Collection[str], changes: list[str], names: Mapping[str, str]) -> Any:
     """A message as its file has it, with its marks in the one form that training reads. Raises `Dropped`."""
     if not isinstance(item := parsed(item), dict):
         return item
-    if item.keys() <= _PLAIN and all(isinstance(value, str) for value in item.values()):
+    if item.keys() in _PLAIN and all(isinstance(value, str) for value in item.values()):
         return item
 
-    message = {
-        name: value for key, value in item.items() if (name := str(key).strip().lower()) not in ignored
-    }
-    others = {key: value for key, value in message.items() if key not in (*_PLAIN, *names.values())}
+    message = _fields(item, ignored)
+    role_key, content_key = (_key_of(name, message, changes, names) for name in SHAREGPT_NAMES)
+    role = ROLE_OF.get(str(message.get(role_key)).strip().lower())
+    others = {key: value for key, value in message.items() if key not in (role_key, content_key)}
     _require_no_media(others)
-    is_trained = _is_trained(others)
-    changes.extend(_scores(others))
-    _require_unmarked_calls(parsed(message.get("tool_calls")))
+    is_trained = _is_trained(others, ignored)
+    _check_calls(message, content_key, ignored, changes)
 
-    for key in (names.get("content", "content"), "value"):
-        parts = message.get(key)
-        if isinstance(parts, list) and all(map(is_text_part, parts)):
-            texts = [(part["text"], _is_trained(part) is not False) for part in parts]
-            if all(trained or not text.strip() for text, trained in texts):
-                continue
+    if role == "assistant":
+        _move_reasoning(message, content_key, ignored, changes)
+    parts = message.get(content_key)
+    if isinstance(parts, list) and all(map(is_text_part, parts)):
+        texts = [_part(part, "text", _TEXT_PARTS, ignored, changes) for part in parts]
+        if any(text.strip() and not trained for text, trained in texts):
             if any(trained and text.strip() for text, trained in texts) or message.get("tool_calls"):
-                message[key] = bracketed(texts)
+                message[content_key] = bracketed(texts)
             else:
                 is_trained = False
 
-    speaker = message.get(names.get("role", "role")) or message.get("from")
-    if is_trained and str(speaker).strip().lower() in ("system", "user", "human"):
+    if is_trained and role != "assistant":
         changes.append(_PROMPT_MARKED)
     if is_trained is False:
         message["weight"] = 0
     return message
 
 
-def is_mark(name: str, value: Any) -> bool:
-    return name in _MARKS and _flag(value) is not None
+def is_worth_naming(name: str, value: Any) -> bool:
+    """Of a field that reaches no row: whether it holds more than a mark, or the number of its row."""
+    is_row_number = _bare(name) in _ROW_NUMBERS and _flag(value) is not None
+    return is_filled(value) and not is_row_number and _mark(name, value) is None
 
 
 def bracketed(texts: Sequence[tuple[str, bool]]) -> str:
@@ -121,31 +144,102 @@ def _without_brackets(text: str) -> str:
     return text.replace(UNTRAINED[0], "").replace(UNTRAINED[1], "")
 
 
-def _is_trained(fields: Mapping[str, Any]) -> bool | None:
+def _fields(item: Mapping[Any, Any], ignored: Collection[str]) -> dict[str, Any]:
+    return {name: value for key, value in item.items() if (name := str(key).strip().lower()) not in ignored}
+
+
+def _unused(fields: Mapping[str, Any]) -> list[str]:
+    return [unused(key) for key, value in fields.items() if is_worth_naming(key, value)]
+
+
+def _key_of(name: str, message: dict[str, Any], changes: list[str], names: Mapping[str, str]) -> str:
+    """Where a message has its role or its content. A second one, under another spelling, is removed."""
+    own, sharegpt = names.get(name, name), SHAREGPT_NAMES[name]
+    key = next((key for key in (own, sharegpt, name) if message.get(key) is not None), own)
+    for other in sorted({name, sharegpt} - {key, *names.values()}):
+        if message.get(other) is not None and (value := message.pop(other)) != message[key]:
+            changes += _unused({other: value})
+    return key
+
+
+def _move_reasoning(message: dict[str, Any], key: str, ignored: Collection[str], changes: list[str]) -> None:
+    """From the part that opens a reply to the field where templates look for it."""
+    parts = message.get(key)
+    if not isinstance(parts, list) or not parts or not isinstance(first := parts[0], dict):
+        return
+    holder = next((name for name in ("text", *REASONING_FIELDS) if isinstance(first.get(name), str)), None)
+    if holder and first.get("type") in _REASONING_PARTS and not any(map(message.get, REASONING_FIELDS)):
+        text, is_trained = _part(first, holder, _REASONING_PARTS, ignored, changes)
+        if not is_trained:
+            raise Dropped("a turn's reasoning is marked as not to be trained")
+        message |= {key: parts[1:], "reasoning_content": text}
+
+
+def _part(
+    part: Mapping[str, Any], key: str, types: Sequence[str], ignored: Collection[str], changes: list[str]
+) -> tuple[str, bool]:
+    """The text of a part of a message, and whether it may be trained."""
+    if part["type"] not in types:
+        raise Dropped(f"a part of a message that is not plain text ({quoted(str(part['type']))})")
+    others = _fields(part, {*ignored, "type", key})
+    _require_no_media(others)
+    changes += _unused(others)
+    return part[key], _is_trained(others, ignored) is not False
+
+
+def _check_calls(message: Mapping[str, Any], key: str, ignored: Collection[str], changes: list[str]) -> None:
+    is_call = "function_call" in (message.get("role"), message.get("from"))
+    for value in (message.get("tool_calls"), message.get(key if is_call else "function_call")):
+        for call in map(parsed, found if isinstance(found := parsed(value), list) else [found]):
+            function = parsed(call.get("function")) if isinstance(call, dict) else None
+            for fields in (_fields(one, ignored) for one in (call, function) if isinstance(one, dict)):
+                read = {*_CALL_FIELDS, *(() if fields.get("arguments") else OTHER_ARGUMENTS)}
+                others = _fields(fields, read)
+                if _is_trained(others, ignored) is False:
+                    raise Dropped("one of a turn's tool calls is marked as not to be trained")
+                changes += _unused(others)
+
+
+def _is_trained(fields: Mapping[str, Any], ignored: Collection[str]) -> bool | None:
     """What the marks on a turn or a part say, or None if it has none."""
-    said = []
     for name, value in fields.items():
-        if name not in _MARKS and not _LIKE_A_MARK.search(name):
-            continue
         flag = _flag(value)
         # As a number, `mask` means one thing to some tools and the opposite to others.
-        if name in _MARKS and flag in (0, 1) and (name != "mask" or isinstance(flag, bool)):
-            said.append(flag == _MARKS[name])
-        elif _LIKE_A_MARK.search(name) and (flag is not None or _is_list_of_marks(value)):
+        is_clear = _mark(name, value) is not None and (name != "mask" or isinstance(flag, bool))
+        if not is_clear and _LIKE_A_MARK.search(name) and (flag is not None or _is_list_of_marks(value)):
             raise _unclear(name)
+
+    own = {name: value for name, value in fields.items() if name not in ("tool_calls", "function_call")}
+    said = [is_trained for _, is_trained in _marks(own, ignored)]
     return all(said) if said else None
 
 
-def _scores(fields: Mapping[str, Any]) -> Iterator[str]:
-    """The reasons for verdicts that say neither to train nor not to."""
+def _marks(fields: Mapping[str, Any], ignored: Collection[str], depth: int = 0) -> Iterator[tuple[str, bool]]:
+    """Each mark's name and what it says, within objects such as `metadata` too.
+
+    There a number is a mark only under a name that speaks of training, since `label: 0` is often a class.
+    """
     for name, value in fields.items():
-        flag = _flag(value)
-        is_like_a_mark = isinstance(flag, bool) and _LIKE_A_MARK.search(name)
-        if name not in _MARKS and not _LIKE_A_SCORE.search(name) and not is_like_a_mark:
-            continue
-        is_honoured = name in _MARKS and flag in (0, 1)
-        if not is_honoured and (flag is not None or (_is_list_of_marks(value) and not is_text(value))):
-            yield _SCORED.format(quoted(name))
+        if (said := _mark(name, value)) is not None:
+            if not depth or isinstance(_flag(value), bool) or _LIKE_A_MARK.search(name):
+                yield name, said
+        elif depth < _MARK_DEPTH and isinstance(inner := parsed(value), dict):
+            found = _marks(_fields(inner, ignored), ignored, depth + 1)
+            yield from ((f"{name}.{within}", is_trained) for within, is_trained in found)
+
+
+def _mark(name: str, value: Any) -> bool | None:
+    """Whether a field says to train, or None if it is no mark."""
+    if (flag := _flag(value)) not in (0, 1):
+        return None
+    marks = _MARKS | _VERDICTS if isinstance(flag, bool) else _MARKS
+    trained = marks.get(_bare(name), marks.get(_bare(name).removeprefix("is")))
+    return None if trained is None else flag == trained
+
+
+@lru_cache
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]", "", name)
 
 
 def _flag(value: Any) -> bool | float | None:
@@ -169,21 +263,7 @@ def _unclear(name: str) -> Dropped:
     return Dropped(f"a mark other than 0 or 1 on a turn or a part of one ({quoted(name)}{_HINT})")
 
 
-def _require_unmarked_calls(calls: Any) -> None:
-    for call in calls if isinstance(calls, list) else ():
-        if isinstance(call, dict) and _is_trained(call) is False:
-            raise Dropped("one of a turn's tool calls is marked as not to be trained")
-
-
 def _require_no_media(fields: Mapping[str, Any]) -> None:
     for name, value in fields.items():
-        if _MEDIA.fullmatch(name) and _is_filled(parsed(value)):
+        if _MEDIA.fullmatch(_bare(name)) and is_filled(parsed(value)) and _flag(value) is not False:
             raise Dropped(f"comes with media, and only text is trained ({quoted(name)}{_HINT})")
-
-
-def _is_filled(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        return any(map(_is_filled, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, str | bytes):
-        return bool(value.strip())
-    return not isinstance(value, bool | float | None)  # pandas writes NaN for what is missing

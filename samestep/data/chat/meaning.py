@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
-from functools import lru_cache
 from typing import Any
 
 from samestep.data.chat.conversation import (
@@ -12,12 +10,13 @@ from samestep.data.chat.conversation import (
     Dropped,
     Malformed,
     Message,
+    is_filled,
     is_text,
     messages_of,
     parsed,
     unused,
 )
-from samestep.data.chat.marks import check_record, honoured, is_mark
+from samestep.data.chat.marks import OTHER_ARGUMENTS, check_record, honoured, is_worth_naming
 from samestep.data.chat.shapes import STANDARD_FIELDS, Fields, conversations_of, renamed
 from samestep.data.chat.tables import restored
 
@@ -25,8 +24,7 @@ _RESTORED = "had a call, a tool or a result to which its table gave nulls or dat
 _IN_PROMPT = "had a reply within its prompt, which is only context"
 _PAIR = "had a preference pair, of which only the chosen reply is trained"
 
-# Other tools' names for a call's arguments.
-_ARGUMENTS = ("parameters", "args", "input")
+_TURN_FIELDS = ("from", "value", "function_call", "id", "name")
 _RECORD_FIELDS = [name for name in STANDARD_FIELDS if name not in MESSAGE_FIELDS]
 
 
@@ -49,9 +47,13 @@ class _HonouredFields(Fields):
 
     def messages_in(self, items: list[Any], name: str) -> list[Message]:
         items = [honoured(item, self.ignored, self.changes, self.names) for item in items]
-        return [
-            _with_arguments(found) for found in messages_of(items, self.names.get(name, name), self.names)
-        ]
+        messages = messages_of(items, self.names.get(name, name), self.names)
+
+        if len(messages) < len(items):  # a call that joins the reply before it leaves its other fields
+            read = {*self.names.values(), *_TURN_FIELDS, *(key for message in messages for key in message)}
+            fields = (pair for item in items for pair in item.items() if pair[0] not in read)
+            self.changes.extend(unused(key) for key, value in fields if is_worth_naming(key, value))
+        return list(map(_with_arguments, messages))
 
 
 def meaning_of(
@@ -67,38 +69,25 @@ def meaning_of(
     record = _HonouredFields(renamed(original, names), names, all_text, ignored=ignored)
     conversations = _conversations(record)
 
-    unread = {
-        name: value
-        for part in (record, *record.parts)
-        for name, value in part.values.items()
-        if name not in part.read and name not in ignored and value is not None
-    }
-    check_record(unread, record.changes)
-    changes = [*record.changes, *_unused(unread, values, names)]
+    changes = list(record.changes)
+    for part in (record, *record.parts):
+        unread = {name: value for name, value in part.values.items() if name not in {*part.read, *ignored}}
+        check_record(unread, ignored)
+        changes += _unused(unread, values, names)
     if original != values and _lost_nulls(replace(record, values=renamed(values, names)), conversations):
         changes.append(_RESTORED)
     return conversations, list(dict.fromkeys(changes))
 
 
 def _unused(unread: Mapping[str, Any], values: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[str]:
+    absent = tuple(known for known in _RECORD_FIELDS if known not in values) if unread else ()
     for name, value in unread.items():
-        absent = tuple(known for known in _RECORD_FIELDS if known not in values)
-        if (is_text(value) or _is_misspelt(name, value, absent)) and not is_mark(name, value):
-            yield unused(names.get(name, name), "a field", absent)
+        if is_worth_naming(name, value):
+            yield unused(names.get(name, name), "a record", absent)
 
     for name, own in names.items():  # a field in whose place `fields` puts another
-        if name not in names.values() and own in values and is_text(values.get(name)):
-            yield unused(name, "a field", ())
-
-
-def _is_misspelt(name: str, value: Any, absent: tuple[str, ...]) -> bool:
-    """A number is seldom part of an example, unless its field is a slip of the hand from one that is read."""
-    return _is_near(name, absent) and any(map(str.isdigit, str(value)))
-
-
-@lru_cache
-def _is_near(name: str, known: tuple[str, ...]) -> bool:
-    return any(abs(len(near) - len(name)) < 2 for near in get_close_matches(name, known, cutoff=0.8))
+        if name not in names.values() and own in values and is_filled(values.get(name)):
+            yield unused(name, "a record", ())
 
 
 def _conversations(record: _HonouredFields) -> list[Conversation]:
@@ -152,7 +141,7 @@ def _is_reply(value: Any) -> bool:
 def _with_arguments(message: Message) -> Message:
     for call in message.get("tool_calls", ()):
         function = call["function"]
-        if not function["arguments"] and (name := next(filter(function.get, _ARGUMENTS), None)):
+        if not function["arguments"] and (name := next(filter(function.get, OTHER_ARGUMENTS), None)):
             function["arguments"] = parsed(function.pop(name))
     return message
 

@@ -11,10 +11,9 @@ from samestep.data.chat.conversation import (
     Arguments,
     Conversation,
     Dropped,
-    is_text,
     unused,
 )
-from samestep.data.chat.marks import UNTRAINED, bracketed, unbracketed
+from samestep.data.chat.marks import UNTRAINED, bracketed, is_worth_naming, unbracketed
 from samestep.data.chat.pieces import Shown, trace
 from samestep.data.chat.repairs import versions
 from samestep.data.chat.replies import Reply, after_prompts, find_replies
@@ -27,7 +26,7 @@ _AS_PARTS = "had text, now given as the list of parts that the template takes"
 _CALLS_RESPELT = "had tool calls in a form that the template does not take, now in its own"
 _AS_PYTHON = "had arguments in JSON, now as Python prints them, since the template does not use `tojson`"
 
-_KNOWN_FIELDS = {"role", "content", "name", "id", "type", "tool_calls", "tool_call_id", *REASONING_FIELDS}
+_KNOWN_FIELDS = {"role", "content", "name", "id", "tool_calls", "tool_call_id"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,8 @@ def render(template: Template, conversation: Conversation, *, train_on_prompts: 
         except Refused as error:
             refusals.append(str(error))
         else:
-            return replace(rendering, changes=[*cuts, *changes, *rendering.changes])
+            left = _unused_fields(template, conversation, rendering)
+            return replace(rendering, changes=[*cuts, *changes, *rendering.changes, *left])
     raise Dropped(f"refused by the template ({refusals[0].rstrip('.')})")
 
 
@@ -111,7 +111,7 @@ def _checked(template: Template, version: Conversation) -> Rendering:
         raise Refused("it does not end each reply")
 
     losses = [] if _is_quoted(conversation, text, replies) else _losses(template, conversation, text, replies)
-    changes = [*_respellings(template, conversation), *losses, *_unused_fields(template, conversation)]
+    changes = [*_respellings(template, conversation), *losses]
     holes = [] if conversation is version else _holes(template, version, text)
     return Rendering(version, text, replies, changes, holes)
 
@@ -197,11 +197,23 @@ def _respellings(template: Template, conversation: Conversation) -> Iterator[str
                 yield _CALLS_RESPELT
 
 
-def _unused_fields(template: Template, conversation: Conversation) -> Iterator[str]:
-    for message in conversation.messages:
-        for key in sorted(message.keys() - _KNOWN_FIELDS):
-            if is_text(message[key]) and not template.mentions(key):
-                yield unused(key, "a message's field")
+def _unused_fields(template: Template, conversation: Conversation, rendering: Rendering) -> Iterator[str]:
+    """The messages' fields without which the text is the same. Reasoning is traced by itself."""
+    keys = {
+        key
+        for message in conversation.messages
+        for key in message.keys() - _KNOWN_FIELDS
+        if is_worth_naming(key, value := message[key])
+        and not (key in REASONING_FIELDS and isinstance(value, str | list | dict))
+        and not (key == "type" and value in ("message", "text"))
+    }
+    for key in sorted(keys):
+        if template.mentions(key):
+            shown = unbracketed(rendering.conversation)
+            without = [{name: message[name] for name in message if name != key} for message in shown.messages]
+            if template.probe(without, *shown.tools) != rendering.text:
+                continue
+        yield unused(key)
 
 
 def _holes(template: Template, version: Conversation, text: str) -> list[tuple[int, int]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# A template's error can quote the data, so reasons are not bounded by themselves.
+# A template's error can quote the data, so the reasons of one kind are not bounded by themselves.
 _MOST_REASONS = 50
 
 
@@ -20,8 +20,10 @@ class Tally:
     reasons: dict[str, list] = field(default_factory=dict)  # a count, then the fields of the first place
 
     def add(self, reason: str, place: Place) -> None:
-        if reason not in self.reasons and len(self.reasons) >= _MOST_REASONS:
-            reason = reason.partition(" (")[0]
+        if reason not in self.reasons:
+            kind = reason.partition(" (")[0]
+            if sum(known.startswith(kind) for known in self.reasons) >= _MOST_REASONS:
+                reason = kind
         self.reasons.setdefault(reason, [0, *place])[0] += 1
 
     def include(self, later: "Tally") -> None:
@@ -29,6 +31,11 @@ class Tally:
             self.reasons.setdefault(reason, [0, *place])[0] += count
 
     def lines(self, labels: Sequence[str]) -> Iterator[str]:
-        """A phrase for each reason. `labels` are the names of the source's files."""
+        """`labels` name the source's files. Reasons of a kind share a phrase if they count alike."""
+        details: dict[tuple[str, str], list[str]] = {}
         for reason, (count, file, within) in self.reasons.items():
-            yield f"{count:,} {reason} (first at {'' if file is None else labels[file]}{within})"
+            kind, _, detail = reason.partition(" (")
+            place = f"{'' if file is None else labels[file]}{within}"
+            details.setdefault((f"{count:,} {kind}", place), []).extend([detail[:-1]] if detail else [])
+        for (counted, place), found in details.items():
+            yield counted + (f" ({'; '.join(found)})" if found else "") + f" (first at {place})"

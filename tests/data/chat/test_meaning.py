@@ -12,6 +12,8 @@ from samestep.errors import InputError
 Q, A = {"role": "user", "content": "Days?"}, {"role": "assistant", "content": "Seven."}
 WRONG = {"role": "assistant", "content": "Nine."}
 GOOD = {"messages": [Q, A]}
+PART = {"type": "text", "text": "Seven."}
+CALL = {"name": "tide", "arguments": {"train": False}}
 
 
 def trained(opened):
@@ -26,6 +28,7 @@ def test_a_turn_is_context_only_under_each_tools_mark(chat):
     marks = [{"loss": False}, {"train": False}, {"training": "false"}, {"loss_weight": 0}, {"masked": True}]
     marks += [{"weight": "0"}, {"Loss_Mask": 0}, {"weight": 1, "train": False}]
     marks += [{"trainOnTurn": False}, {"loss-weight": 0}, {"exclude": True}, {"should_train": False}]
+    marks += [{"include": False}, {"thumbsUp": False}]
     records = [{"messages": [Q, WRONG | mark, Q, A | {"loss": True, "masked": False}]} for mark in marks]
     opened = chat(records=records)
 
@@ -73,6 +76,21 @@ def test_marks_hold_when_prompts_are_trained(chat):
         ({"instruction": "Days?", "output": "Nine.", "kto_tag": False}, "marked as not to be trained"),
         ({"messages": [Q, WRONG], "weight": 0}, "marked as not to be trained"),
         ({"messages": [Q, WRONG], "useForTraining": False}, "marked as not to be trained"),
+        ({"messages": [Q, WRONG], "include": False}, "marked as not to be trained ('include'"),
+        ({"messages": [Q, WRONG], "thumbs_up": False}, "marked as not to be trained"),
+        ({"messages": [Q, WRONG], "exclude_from_training": True}, "marked as not to be trained"),
+        ({"messages": [Q, WRONG], "meta": {"Train": False}}, "marked as not to be trained ('meta.train'"),
+        ({"messages": [Q, WRONG], "meta": '{"a": {"weight": 0}}'}, "marked as not to be trained"),
+        (
+            {"instruction": "Q", "instances": [{"output": "A", "label": flag} for flag in (False, True)]},
+            "marked as not to be trained",
+        ),
+        ({"messages": [Q, WRONG], "pixel_values": [[0.5]]}, "comes with media"),
+        ({"messages": [Q, WRONG], "imageId": 0}, "comes with media"),
+        ({"messages": [Q, A | {"content": [PART | {"image_url": "a.png"}]}]}, "comes with media"),
+        ({"messages": [Q, A | {"content": [PART | {"type": "summary_text"}]}]}, "a part of a message"),
+        ({"messages": [Q, A | {"content": [PART, PART | {"type": "reasoning_text"}]}]}, "a part of a"),
+        ({"messages": [Q, A | {"function_call": CALL | {"train": False}}]}, "one of a turn's tool calls"),
         ({"messages": [Q, WRONG], "loss_mask": [0, 0]}, "a mark other than 0 or 1"),
         ({"messages": [Q, WRONG | {"weight": 0.5}]}, "a mark other than 0 or 1"),
         ({"messages": [Q, WRONG | {"mask": 0}]}, "a mark other than 0 or 1"),
@@ -126,10 +144,18 @@ def test_a_pair_of_no_known_shape_is_refused_with_a_way_to_train_it(chat, jsonl)
 @pytest.mark.parametrize(
     ("record", "named"),
     [
-        ({"instruction": "Q", "inptu": "I", "output": "A", "n": 3, "x": " "}, "'inptu', perhaps for input"),
+        ({"instruction": "Q", "inptu": "I", "output": "A", "id": 3, "x": " "}, "'inptu', perhaps for input"),
         ({"instruction": "Q", "instances": [{"inptu": "I", "output": "A"}]}, "'inptu', perhaps for input"),
-        ({"instruction": "Q", "inptu": "12", "output": "A", "context_id": 3}, "'inptu', perhaps for input"),
-        (GOOD | {"exclude_from_training": True}, "'exclude_from_training'"),
+        ({"instruction": "Q", "inptu": "12", "output": "A"}, "'inptu', perhaps for input"),
+        (GOOD | {"gut": False, "none": None, "nan": float("nan"), "nulls": {"a": None}}, "'gut'"),
+        (GOOD | {"thumbs_up": 0}, "'thumbs_up'"),
+        (GOOD | {"meta": {"label": 0}}, "'meta'"),
+        ({"messages": [Q, A | {"gut": 0}]}, "'gut'"),
+        ({"messages": [Q, A | {"loop": [False]}]}, "'loop'"),
+        ({"messages": [Q, A | {"type": "draft"}]}, "'type'"),
+        ({"messages": [Q, A | {"thinking": False}]}, "'thinking'"),
+        ({"messages": [Q, A | {"value": "Nine."}]}, "'value'"),
+        ({"messages": [Q, A | {"content": [PART | {"gut": False}]}]}, "'gut'"),
         (GOOD | {"context": "A calendar."}, "'context'"),
         (GOOD | {"documents": [{"text": "A calendar."}]}, "'documents'"),
         (GOOD | {"\x1b[2J": "text"}, r"'\x1b[2j'"),
@@ -142,6 +168,65 @@ def test_a_pair_of_no_known_shape_is_refused_with_a_way_to_train_it(chat, jsonl)
 )
 def test_a_field_that_is_left_unused_is_named(chat, record, named):
     assert [f"({named})" in count for count in counts(chat(records=[record]))] == [True]
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [A | {"tool_calls": [CALL | {"failed": True}]}],
+        [A | {"tool_calls": [{"function": CALL | {"failed": 1}}]}],
+        [A, {"role": "assistant", "tool_calls": [CALL], "failed": True}],
+        [A | {"tool_calls": [CALL]}, {"role": "tool", "content": "high", "failed": True}, A],
+    ],
+)
+def test_a_field_of_a_call_is_named_though_its_turn_is_changed(chat, turns):
+    opened = chat(records=[{"messages": [Q, *turns]}])
+    assert "left unused ('failed')" in opened.notes
+    assert '"arguments": {"train": false}' in opened.train[0].trained[0]
+
+
+def test_fields_that_come_together_share_a_note(chat):
+    usual = GOOD | {"turns": 1, "safe": True, "source": "web"}
+    together, rare = counts(chat(records=[usual, usual | {"gut": False}, usual]))
+    assert "3 had fields of a record that are left unused ('turns'; 'safe'; 'source')" in together
+    assert "('gut')" in rare and "line 2" in rare
+
+
+def test_a_turns_field_is_unused_only_if_the_template_does_not_show_it(chat):
+    template = "{% for m in messages %}{{ m.mood }}:{{ m.content + eos_token }}{% endfor %}"
+    opened = chat(records=[{"messages": [Q | {"mood": 3, "endfor": 4}, A]}], chat={"template": template})
+    assert opened.train[0].text.startswith("3:Days?")
+    assert ["('endfor')" in count for count in counts(opened)] == [True]
+
+
+def test_a_mark_within_a_turns_metadata_is_honoured(chat):
+    opened = chat(records=[{"messages": [Q, WRONG | {"metadata": {"train": False}}, Q, A]}])
+    assert trained(opened) == [["Seven.<|im_end|>"]]
+
+
+def test_a_mapped_field_wins_over_one_of_the_standard_name(chat, jsonl):
+    path = jsonl([{"messages": [Q | {"said": "Days?"}, WRONG | {"said": "Seven."}]}])
+    opened = chat({"path": path, "fields": {"content": "said"}})
+    assert trained(opened) == [["Seven.<|im_end|>"]]
+    assert "left unused ('content')" in opened.notes
+
+
+@pytest.mark.parametrize(
+    "part", [{"type": "reasoning_text", "text": "Count."}, {"type": "thinking", "thinking": "Count."}]
+)
+def test_a_part_that_is_reasoning_is_not_taken_for_the_reply(chat, part):
+    records = [{"messages": [Q, A | {"content": [part, PART]}]}]
+    template = (
+        "{% for m in messages %}{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}"
+        "{{ m.content + eos_token }}{% endfor %}"
+    )
+    assert trained(chat(records=records, chat={"template": template})) == [
+        ["<think>Count.</think>Seven.</s>"]
+    ]
+
+    opened = chat(records=records)
+    assert trained(opened) == [["Seven.<|im_end|>"]]
+    assert "reasoning that the template leaves out" in opened.notes
 
 
 def test_arguments_under_another_name_are_trained(chat):
