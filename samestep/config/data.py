@@ -73,4 +73,11 @@ class Data(Section):
     """Tokens in a row."""
     shuffle: bool = True
     """A new order of rows each epoch. If false, text row n starts at token n * seq_len."""
+    isolate_documents: bool = False
+    """Text: no attention across the separator, and positions restart there. Conversations always are."""
     chat: Chat = Chat()
+
+    @property
+    def packed(self) -> bool:
+        """Whether a row holds several examples, which must not see each other."""
+        return self.kind != "text" or self.isolate_documents

@@ -1,7 +1,7 @@
 """The recipe's dotted keys, and what to say when one is wrong."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -41,6 +41,7 @@ _ELSEWHERE = {
     "max_grad_norm": "optim.clip",
     "output_dir": "run_dir",
     "out_dir": "run_dir",
+    "extend": "extends",
 }
 
 
@@ -49,11 +50,25 @@ def keys_of(
 ) -> Iterator[tuple[str, FieldInfo, type[Section] | None]]:
     """Every dotted key under `section`, its field, and the section that it holds, alone or in a list."""
     for name, field in section.model_fields.items():
-        kinds = (field.annotation, *get_args(field.annotation))
+        kinds = _kinds(field.annotation)
         inner = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
         yield prefix + name, field, inner
         if inner:
             yield from keys_of(inner, f"{prefix}{name}.")
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for inner in get_args(annotation):
+        yield from _kinds(inner)
+
+
+# The keys that hold one section, and not a list of them.
+SECTIONS = tuple(
+    key
+    for key, field, inner in keys_of(Recipe)
+    if inner and get_origin(field.annotation) is not list and not key.startswith("phases.")
+)
 
 
 def explain(error: ValidationError) -> str:
@@ -71,7 +86,7 @@ def explain(error: ValidationError) -> str:
     reasons = dict.fromkeys(_reason(problem) for problem in problems if _place(problem, known) == place)
     reason = " or ".join(reasons).replace(" or should be ", " or ")
 
-    whole_section = isinstance(first["input"], dict) and first["type"] == "value_error"
+    whole_section = isinstance(first["input"], dict | list) and first["type"] == "value_error"
     quiet = whole_section or first["type"] in ("missing", "too_long")
     found = "" if quiet else f", not {_quoted(first['input'])}"
     return f"{place or 'recipe'}: {reason}{found}."
@@ -80,6 +95,13 @@ def explain(error: ValidationError) -> str:
 def _unknown(problem: "ErrorDetails", known: list[str]) -> str:
     *parents, name = [part for part in problem["loc"] if isinstance(part, str)]
     key = ".".join([*parents, name])
+    if key == "extends":
+        return "extends: is no override. Name that file as the recipe, or write `extends` in the recipe."
+    if parents in (["phases"], ["phases", "data"], ["phases", "train"]):
+        return (
+            f"{key}: unknown key. A phase has a `start`, and may change only data.train, data.seq_len and "
+            "train.batch_tokens, each nested under its section."
+        )
     if key in known:
         return f"{key}: only an override is written with dots. In a recipe, nest the key under its section."
 
@@ -88,6 +110,7 @@ def _unknown(problem: "ErrorDetails", known: list[str]) -> str:
 
 def _hint(parents: list[str], name: str, known: list[str]) -> str:
     namesakes = [other for other in known if other.rpartition(".")[2] == name]
+    namesakes = [other for other in namesakes if not other.startswith("phases.")]
     if meant := [_ELSEWHERE[name]] if name in _ELSEWHERE else namesakes:
         return f" Did you mean {' or '.join(meant[:3])}?"
 

@@ -2,26 +2,24 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
-from samestep.config.bundled import recipes
-from samestep.config.keys import explain, keys_of
+from samestep.config.keys import SECTIONS, explain, keys_of
 from samestep.config.recipe import Recipe
+from samestep.config.recipe_files import Layer, read_recipe, resolved, with_bases
 from samestep.config.section import Section
 from samestep.config.training import LENGTH_KEYS
 from samestep.config.urls import refuse_urls
 from samestep.config.yaml_values import parse_yaml
-from samestep.errors import InputError, suggestion
-from samestep.files import user_path
+from samestep.errors import InputError
 
 RecipeLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Recipe | None
 Overrides: TypeAlias = Sequence[str] | Mapping[str, Any]
 
-MAX_RECIPE_BYTES = 1 << 20
 _FIELDS = {key: field for key, field, _ in keys_of(Recipe)}
 
 
@@ -32,12 +30,13 @@ def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
     `overrides` are `"optim.lr=3e-4"` strings, or a mapping from dotted keys to values.
     """
     if isinstance(recipe, Recipe):
-        tree = recipe.model_dump()
+        top = Layer(None, recipe.model_dump())
     elif isinstance(recipe, Mapping):
-        tree = copy.deepcopy(dict(recipe))
+        top = Layer(None, copy.deepcopy(dict(recipe)))
     else:
-        path = _locate("quickstart" if recipe is None else os.fspath(recipe))
-        tree = {"run_dir": f"runs/{path.stem}", **_read(path)}
+        top = read_recipe("quickstart" if recipe is None else os.fspath(recipe))
+    layers = with_bases(top)
+    tree = ({"run_dir": f"runs/{top.path.stem}"} if top.path else {}) | resolved(layers)
 
     changes = list(_parse(overrides))
     if any(_sets_length(key, value) for key, value in changes) and isinstance(tree.get("train"), dict):
@@ -48,35 +47,21 @@ def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
     try:
         checked = Recipe.model_validate(_tidied(tree, Recipe))
     except ValidationError as error:
-        raise InputError(explain(error)) from None
+        raise InputError(_with_file(explain(error), layers, [key for key, _ in changes])) from None
 
-    refuse_urls(checked, maybe_stored=isinstance(recipe, Mapping) and not changes)
+    maybe_stored = isinstance(recipe, Mapping) and not changes and len(layers) == 1
+    for phase in checked.by_phase().values():
+        refuse_urls(phase, maybe_stored=maybe_stored)
     return checked
 
 
-def _locate(name: str) -> Path:
-    if os.path.isfile(path := user_path(name)):  # noqa: PTH113 (Path's raises on a name too long)
-        return path
-    if found := [entry.path for entry in recipes() if entry.name == name]:
-        return found[0]
-
-    bundled = [entry.name for entry in recipes() if entry.kind == "recipe"]
-    hint = suggestion(path.stem, bundled) or " `samestep recipes` lists those."
-    raise InputError(f"{name or 'an empty name'} is neither a recipe file nor a bundled recipe.{hint}")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_RECIPE_BYTES:
-            raise InputError(f"{path}: over 1 MiB, so not a recipe. Data files go in data.train=[...].")
-        tree = parse_yaml(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    if not isinstance(tree, dict):
-        raise InputError(f"{path}: a recipe is a YAML mapping. `samestep recipes quickstart` prints one.")
-    if "distributed_type" in tree:
-        raise InputError(f"{path} is a layout, not a recipe. It goes to `accelerate launch --config_file`.")
-    return tree
+def _with_file(message: str, layers: list[Layer], overridden: list[str]) -> str:
+    """Where there are several files, say which one set the key that the message opens with."""
+    key = re.split(r"[ :]", message)[0]
+    if len(layers) == 1 or any(f"{key}.".startswith(f"{other}.") for other in overridden):
+        return message
+    path = next((layer.path for layer in layers if layer.sets(key)), None)
+    return f"{path}: {message}" if path else message
 
 
 def _parse(overrides: Overrides) -> Iterator[tuple[str, Any]]:
@@ -108,8 +93,7 @@ def _sets_length(key: str, value: Any) -> bool:
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key. A mapping given for a section changes only the keys it names."""
-    field = _FIELDS.get(key)
-    if isinstance(value, dict) and field and isinstance(field.default, Section):
+    if isinstance(value, dict) and key in SECTIONS:
         for name, inner in value.items():
             _assign(tree, f"{key}.{name}", inner)
         return

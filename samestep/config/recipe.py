@@ -1,13 +1,15 @@
 """The whole recipe."""
 
-from typing import Self
+from itertools import pairwise
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, field_validator, model_validator
 
+from samestep.config.campaign import Fork, Guard, Phase
 from samestep.config.data import Data
 from samestep.config.evaluation import Eval, Samples
 from samestep.config.hub import Hub
-from samestep.config.section import Section, Whole
+from samestep.config.section import OneOrMore, Section, Whole
 from samestep.config.tracking import Wandb
 from samestep.config.training import Checkpoint, Loss, Model, Optim, Parallel, Schedule, Train, Tuning
 
@@ -24,6 +26,10 @@ class Recipe(Section):
     pretrained model's, else the one that the shards record, else `gpt2`."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, in the run's folder."""
+    phases: Annotated[list[Phase], OneOrMore] = Field(default_factory=list)
+    """Changes of the mix, `data.seq_len` or `train.batch_tokens` partway through the run, in order."""
+    fork: Fork | None = None
+    """Start as a checkpoint of another run."""
     model: Model = Model()
     data: Data = Data()
     train: Train = Train()
@@ -35,6 +41,7 @@ class Recipe(Section):
     eval: Eval = Eval()
     samples: Samples = Samples()
     checkpoint: Checkpoint = Checkpoint()
+    guard: Guard = Guard()
     wandb: Wandb = Wandb()
     hub: Hub = Hub()
 
@@ -42,12 +49,40 @@ class Recipe(Section):
     def rows_per_step(self) -> int:
         return self.train.batch_tokens // self.data.seq_len
 
+    @property
+    def longest_seq_len(self) -> int:
+        return max(phase.data.seq_len for phase in self.by_phase().values())
+
+    def by_phase(self) -> dict[int, "Recipe"]:
+        """From each phase's start, 0 for the first, to a recipe with its keys in place and no phases."""
+        recipe = self.model_copy(update={"phases": []})
+        found = {0: recipe}
+        for phase in self.phases:
+            data = recipe.data.model_copy(update=_given(phase.data))
+            train = recipe.train.model_copy(update=_given(phase.train))
+            found[phase.start] = recipe = recipe.model_copy(update={"data": data, "train": train})
+        return found
+
+    @field_validator("phases")
+    @classmethod
+    def _in_order(cls, phases: list[Phase]) -> list[Phase]:
+        for before, after in pairwise(phase.start for phase in phases):
+            if after <= before:
+                raise ValueError(f"each should start later than the one before, but {after} follows {before}")
+        return phases
+
     @model_validator(mode="after")
     def _whole_rows(self) -> Self:
-        tokens, seq_len = self.train.batch_tokens, self.data.seq_len
-        if tokens % seq_len:
-            raise ValueError(
-                f"train.batch_tokens ({tokens}) is not a multiple of data.seq_len ({seq_len}); "
-                f"try {max(1, round(tokens / seq_len)) * seq_len}"
-            )
+        for start, phase in self.by_phase().items():
+            tokens, seq_len = phase.train.batch_tokens, phase.data.seq_len
+            if tokens % seq_len:
+                where = f"in `phases`, from step {start} on, " if start else ""
+                raise ValueError(
+                    f"{where}train.batch_tokens ({tokens}) is not a multiple of data.seq_len ({seq_len}); "
+                    f"try {max(1, round(tokens / seq_len)) * seq_len}"
+                )
         return self
+
+
+def _given(section: Section) -> dict[str, Any]:
+    return {key: value for key, value in section if value is not None}

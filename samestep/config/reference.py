@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from samestep.config.keys import keys_of
+from samestep.config.keys import SECTIONS, keys_of
 from samestep.config.recipe import Recipe
 from samestep.config.section import Section
 
@@ -33,6 +33,20 @@ train: {steps: 500, batch_tokens: 2048}
 ```
 
 Paths are relative to the working directory, not to the recipe's file.
+
+## Extending a recipe
+
+`extends: base.yaml` starts from another recipe: a path from this file's folder, or a bundled name. The base
+may extend another. The run records the resolved recipe, so it does not need the base again.
+
+| In the file that extends | Effect |
+|---|---|
+| A key of a section, or of `model.config` | Replaces that key and keeps the others |
+| A list, such as `data.train` or `phases` | Replaces the whole list |
+| One of `train.steps`, `train.epochs` and `train.tokens` | Clears the other two |
+| `model.config` with another `model.arch` or `model.pretrained` | Replaces all of `model.config` |
+| `null` | Unsets a key, or resets a section. A key left blank is inherited |
+| No `run_dir` | `runs/` and this file's name. The base's folder is never inherited |
 
 ## Overrides
 
@@ -69,10 +83,10 @@ def reference() -> str:
     for key, field, section in keys_of(Recipe):
         if section and section not in described:
             described.add(section)
-            listed = not isinstance(field.default, Section)
-            title = f"Entries of `{key}`" if listed else f"`{key}`"
+            is_single = key in SECTIONS or isinstance(field.default, Section)
+            title = f"`{key}`" if is_single else f"Entries of `{key}`"
             parts += [f"{'##' + '#' * key.count('.')} {title}\n", f"{inspect.getdoc(section)}\n"]
-            parts.append(_table(section, "" if listed else f"{key}."))
+            parts.append(_table(section, f"{key}." if key in SECTIONS and field.default else ""))
     return "\n".join(parts)
 
 
@@ -97,6 +111,8 @@ def _values(schema: dict[str, Any]) -> Iterator[str]:
             yield from _values(alternative)
     elif "enum" in schema or "const" in schema:
         yield from (f"`{value}`" for value in schema.get("enum") or [schema["const"]])
+    elif "$ref" in schema:
+        yield "mapping"
     elif "prefixItems" in schema:
         yield f"list of {len(schema['prefixItems'])}, each a {', '.join(_values(schema['prefixItems'][0]))}"
     elif schema["type"] == "array":

@@ -37,6 +37,7 @@ class _Loader(yaml.SafeLoader):
         for tag, construct in yaml.SafeLoader.yaml_constructors.items()
         if tag != "tag:yaml.org,2002:binary"  # run.json could not hold bytes
     }
+    keep_blanks = True
     _values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -44,6 +45,11 @@ class _Loader(yaml.SafeLoader):
         if self._values > MAX_VALUES:
             raise _TooMany
         return super().compose_node(parent, index)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        if not self.keep_blanks:
+            node.value = [pair for pair in node.value if pair[1].value or not pair[1].tag.endswith(":null")]
+        return super().construct_mapping(node, deep)
 
     def construct_scalar(self, node: Any) -> Any:
         return super().construct_scalar(node).translate(str.maketrans(_STAND_INS, _SEPARATORS))
@@ -53,11 +59,15 @@ for _tag, _pattern in _SCALARS.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$", re.ASCII), None)
 
 
-def parse_yaml(text: str | bytes, origin: str) -> Any:
-    """The value that `text` spells. Bytes are decoded as a data file's are. `origin` names it in errors."""
+def parse_yaml(text: str | bytes, origin: str, *, keep_blanks: bool = True) -> Any:
+    """The value that `text` spells. Bytes are decoded as a data file's are. `origin` names it in errors.
+
+    A key with nothing after its colon is null, or without `keep_blanks` is left out.
+    """
     text = text if isinstance(text, str) else "".join(decode([text], origin))
     try:
         loader = _Loader(text.translate(str.maketrans(_SEPARATORS, _STAND_INS)))
+        loader.keep_blanks = keep_blanks
         node = loader.get_single_node()
         if node is None:
             return None
