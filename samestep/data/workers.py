@@ -28,10 +28,10 @@ from samestep.data.tokenizers import Span, Tokenizer
 from samestep.errors import InputError
 
 # A span of text, or None where a document starts.
-Batch = Sequence[Span | None]
+TextBatch = Sequence[Span | None]
 Tag = TypeVar("Tag")
-Task = TypeVar("Task")
-Result = TypeVar("Result")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
 
 # Fewer batches than this are encoded sooner than a worker starts.
 _WORTH_WORKERS = 4
@@ -42,7 +42,7 @@ def usable_cores() -> int:
 
 
 def encoded(
-    tokenizer: Tokenizer, batches: Iterable[tuple[Batch, Tag]], workers: int
+    tokenizer: Tokenizer, batches: Iterable[tuple[TextBatch, Tag]], workers: int
 ) -> Generator[tuple[NDArray, Tag], None, None]:
     """The ids of each batch, in order, with its tag. Only a few batches for each worker are read ahead."""
     batches = iter(batches)
@@ -64,24 +64,24 @@ def encoded(
         pool.close()
 
 
-def _encode(tokenizer: Tokenizer, batch: Batch) -> NDArray:
+def _encode(tokenizer: Tokenizer, batch: TextBatch) -> NDArray:
     dtype = dtype_for(tokenizer.vocab_size)
     separator = np.array([] if tokenizer.separator is None else [tokenizer.separator], dtype)
     parts = [separator if span is None else tokenizer.encode_span(span) for span in batch]
     return np.concatenate([separator[:0], *parts], dtype=dtype, casting="unsafe")
 
 
-class Pool(Generic[Task, Result]):
+class Pool(Generic[Request, Response]):
     """Calls `work`, which each worker is sent once. Each thread starts one, then only waits on its pipes."""
 
-    def __init__(self, work: Callable[[Task], Result], size: int) -> None:
+    def __init__(self, work: Callable[[Request], Response], size: int) -> None:
         self._work = work
         self._threads = ThreadPoolExecutor(size)
         self._workers: dict[int, subprocess.Popen[bytes]] = {}
         self._starting = threading.Lock()
         self._closed = False
 
-    def submit(self, task: Task) -> Future[Result]:
+    def submit(self, task: Request) -> Future[Response]:
         return self._threads.submit(self._ask, task)
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ class Pool(Generic[Task, Result]):
             with suppress(BrokenPipeError), worker:
                 worker.kill()
 
-    def _ask(self, task: Task) -> Result:
+    def _ask(self, task: Request) -> Response:
         messages: list[Any] = [task]
         if (thread := threading.get_ident()) not in self._workers:
             with self._starting:

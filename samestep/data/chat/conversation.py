@@ -50,7 +50,7 @@ NO_WORDS = _Null()  # the content of a message that has null for it
 
 
 @dataclass(frozen=True)
-class Conversation:
+class Dialogue:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
 
@@ -75,13 +75,13 @@ class Conversation:
             for message in self.messages
         ]
 
-    def with_messages(self, messages: list[Message]) -> "Conversation":
-        return Conversation(messages, self.tools)
+    def with_messages(self, messages: list[Message]) -> "Dialogue":
+        return Dialogue(messages, self.tools)
 
-    def with_message(self, index: int, message: Message) -> "Conversation":
+    def with_message(self, index: int, message: Message) -> "Dialogue":
         return self.with_messages([*self.messages[:index], message, *self.messages[index + 1 :]])
 
-    def through(self, index: int) -> "Conversation":
+    def through(self, index: int) -> "Dialogue":
         return self.with_messages(self.messages[: index + 1])
 
 

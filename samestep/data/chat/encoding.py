@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep.data.chat.conversation import Conversation, Dropped
+from samestep.data.chat.conversation import Dialogue, Dropped
 from samestep.data.chat.released import ReleasedTemplate, render_as_released
 from samestep.data.chat.rendering import Rendering, draft, render
 from samestep.data.chat.template import Template
@@ -29,12 +29,12 @@ _LONG_CHARACTERS = 1 << 18
 _MARGIN_TOKENS = 512
 _HEADER_CHARACTERS = 32  # what a message counts for beside its words
 
-_Spans = list[tuple[int, int]]
+_Offsets = list[tuple[int, int]]
 
 
 class _Tokens(NamedTuple):
     ids: list[int]
-    offsets: _Spans
+    offsets: _Offsets
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Example:
     changes: list[str]
 
 
-class Encoder:
+class ExampleEncoder:
     def __init__(self, template: Template, seq_len: int, *, train_on_prompts: bool) -> None:
         self._template = template
         self._tokenizer = tokenizer = template.tokenizer
@@ -70,7 +70,7 @@ class Encoder:
         is_distinct = tokenizer.unk_token_id not in (tokenizer.eos_token_id, tokenizer.bos_token_id)
         self._unknown = tokenizer.unk_token_id if is_distinct else None
 
-    def encode(self, conversations: Sequence[Conversation]) -> list[Example | Dropped]:
+    def encode(self, conversations: Sequence[Dialogue]) -> list[Example | Dropped]:
         """Each conversation's example, or why it has none. The tokenizer spreads a batch over the cores."""
         outcomes = [self._rendered_enough(conversation) for conversation in conversations]
         tokens = iter(
@@ -81,7 +81,7 @@ class Encoder:
             for outcome in outcomes
         ]
 
-    def _rendered_enough(self, conversation: Conversation) -> Rendering | Dropped:
+    def _rendered_enough(self, conversation: Dialogue) -> Rendering | Dropped:
         """Of a very long conversation, only the turns that might fit a row."""
         beyond = None if self.as_released else self._far_beyond_a_row(conversation)
         if beyond is None:
@@ -94,7 +94,7 @@ class Encoder:
             return outcome
         return replace(outcome, changes=[*outcome.changes, _CUT_TO_FIT])
 
-    def _far_beyond_a_row(self, conversation: Conversation) -> int | None:
+    def _far_beyond_a_row(self, conversation: Dialogue) -> int | None:
         """A message that surely ends beyond it, found without rendering all of them."""
         sizes = (size + _HEADER_CHARACTERS for size in conversation.sizes)
         _, *ends = accumulate(sizes, initial=len(str(conversation.tools)))
@@ -108,7 +108,7 @@ class Encoder:
             index = bisect_left(ends, 2 * ends[index])
         return None
 
-    def _rendered(self, conversation: Conversation) -> Rendering | Dropped:
+    def _rendered(self, conversation: Dialogue) -> Rendering | Dropped:
         try:
             return self._render(self._template, conversation)
         except Dropped as dropped:
@@ -144,7 +144,7 @@ class Encoder:
             changes = [*changes, _UNKNOWN_TOKEN]
         return Example(np.array(tokens.ids, np.uint32), trained, list(dict.fromkeys(changes)))
 
-    def _trained(self, rendering: Rendering, offsets: _Spans) -> NDArray[np.bool_]:
+    def _trained(self, rendering: Rendering, offsets: _Offsets) -> NDArray[np.bool_]:
         trained = np.full(len(offsets), self._train_on_prompts)
         for _, start, end in rendering.replies:
             trained[_overlapping(offsets, start, end)] = True
@@ -187,7 +187,7 @@ class Encoder:
         return list(map(_Tokens, batch["input_ids"], batch["offset_mapping"]))
 
 
-def _overlapping(offsets: _Spans, start: int, end: int) -> slice:
+def _overlapping(offsets: _Offsets, start: int, end: int) -> slice:
     """The tokens that hold any of these characters."""
     return slice(
         bisect_right(offsets, start, key=lambda offset: offset[1]),

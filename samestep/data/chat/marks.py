@@ -14,7 +14,7 @@ from samestep.data.chat.conversation import (
     REASONING_FIELDS,
     ROLE_OF,
     SHAREGPT_NAMES,
-    Conversation,
+    Dialogue,
     Dropped,
     is_filled,
     is_text_part,
@@ -130,7 +130,7 @@ def bracketed(texts: Sequence[tuple[str, bool]]) -> str:
     return joined
 
 
-def unbracketed(conversation: Conversation) -> Conversation:
+def unbracketed(conversation: Dialogue) -> Dialogue:
     """The conversation itself, if it has no brackets."""
     messages = conversation.messages
     if not any(UNTRAINED[0] in message["content"] for message in messages):

@@ -6,7 +6,7 @@ from typing import Any
 
 from samestep.data.chat.conversation import (
     MESSAGE_FIELDS,
-    Conversation,
+    Dialogue,
     Dropped,
     Malformed,
     Message,
@@ -63,7 +63,7 @@ def meaning_of(
     ignored: Collection[str] = (),
     all_text: bool = False,
     in_table: bool = False,
-) -> tuple[list[Conversation], list[str]]:
+) -> tuple[list[Dialogue], list[str]]:
     """A record's conversations, and the reasons it is counted under. Raises `Malformed` or `Dropped`."""
     original = restored(values) if in_table else values
     record = _HonouredFields(renamed(original, names), names, all_text, ignored=ignored)
@@ -90,7 +90,7 @@ def _unused(unread: Mapping[str, Any], values: Mapping[str, Any], names: Mapping
             yield unused(name, "a record", ())
 
 
-def _conversations(record: _HonouredFields) -> list[Conversation]:
+def _conversations(record: _HonouredFields) -> list[Dialogue]:
     """Of a preference pair, the chosen reply. What comes before it is context."""
     sides = [record.values.get(name) for name in ("chosen", "rejected")]
     if not any(map(is_text, sides)) and not all(map(_is_reply, sides)):
@@ -146,7 +146,7 @@ def _with_arguments(message: Message) -> Message:
     return message
 
 
-def _lost_nulls(filled: _HonouredFields, conversations: list[Conversation]) -> bool:
+def _lost_nulls(filled: _HonouredFields, conversations: list[Dialogue]) -> bool:
     """A table cannot tell its own nulls from a record's, so their removal is counted where it shows."""
     try:
         before = _conversations(replace(filled, changes=[], parts=[], read=set()))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal
 
-from samestep.data.chat.conversation import REASONING_FIELDS, Arguments, Conversation, Message, as_json
+from samestep.data.chat.conversation import REASONING_FIELDS, Arguments, Dialogue, Message, as_json
 from samestep.data.chat.replies import Reply
 from samestep.data.chat.template import Refused, Template
 
@@ -64,7 +64,7 @@ def untagged(text: str, numbers: Mapping[int, str]) -> Tagged:
 
 
 def trace(
-    template: Template, conversation: Conversation, text: str, replies: Sequence[Reply]
+    template: Template, conversation: Dialogue, text: str, replies: Sequence[Reply]
 ) -> Iterator[tuple[Piece, Shown]]:
     """Each piece, and how much of it is where it belongs: in its own reply, or else outside all of them.
 

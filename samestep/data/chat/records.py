@@ -9,12 +9,12 @@ from typing import Any
 from samestep.config.chat import Chat
 from samestep.config.data import Source
 from samestep.data.chat.cache import cached
-from samestep.data.chat.conversation import MESSAGE_FIELDS, Conversation, Dropped, Malformed
-from samestep.data.chat.encoding import Encoder, Example
+from samestep.data.chat.conversation import MESSAGE_FIELDS, Dialogue, Dropped, Malformed
+from samestep.data.chat.encoding import Example, ExampleEncoder
 from samestep.data.chat.examples import Examples, write_examples
 from samestep.data.chat.meaning import meaning_of
 from samestep.data.chat.shapes import STANDARD_FIELDS, conversations_in
-from samestep.data.chat.tally import Place, Tally
+from samestep.data.chat.tally import Location, Tally
 from samestep.data.fingerprints import file_fact, fingerprint_of
 from samestep.data.progress import progress
 from samestep.data.reading import (
@@ -34,7 +34,7 @@ _BATCH_CONVERSATIONS = 512
 # How a message places a row of Parquet or Arrow, or a record that `datasets` streams. JSON has lines.
 _IN_TABLE = re.compile(r", (row|\S+ record) [\d,]+$")
 
-_Located = tuple[Conversation, Place]
+_Located = tuple[Dialogue, Location]
 
 
 class Records:
@@ -48,7 +48,7 @@ class Records:
         self._labels = [str(path) for path in files] or [str(source.hub)]
         self._names = _own_names(source)
 
-    def examples(self, encoder: Encoder) -> tuple[Examples, list[str]]:
+    def examples(self, encoder: ExampleEncoder) -> tuple[Examples, list[str]]:
         """The examples, and phrases that count what was changed or left out."""
         # A file's suffixes say how its bytes are read.
         files = [
@@ -65,7 +65,7 @@ class Records:
         entry = cached(key, write)
         return Examples(entry), list(Tally(entry.facts["reasons"]).lines(self._labels))
 
-    def _encoded(self, encoder: Encoder, total: Tally) -> Iterator[Example]:
+    def _encoded(self, encoder: ExampleEncoder, total: Tally) -> Iterator[Example]:
         kept = 0
         with progress(f"tokenizing {self._source.path or self._source.hub}") as report:
             for file, label in enumerate(self._labels):
@@ -90,8 +90,8 @@ class Records:
     def _conversations(self, file: int, tally: Tally, as_released: bool) -> Iterator[_Located]:
         label = self._labels[file]
 
-        def place(where: str) -> Place:
-            return Place(file, where.removeprefix(label)) if self._files else Place(None, where)
+        def place(where: str) -> Location:
+            return Location(file, where.removeprefix(label)) if self._files else Location(None, where)
 
         def malformed(error: MalformedRecord) -> None:
             if not self._skip_malformed:
@@ -133,7 +133,7 @@ class Records:
                 )
             )
 
-    def _read(self, record: Record, as_released: bool) -> tuple[list[Conversation], list[str]]:
+    def _read(self, record: Record, as_released: bool) -> tuple[list[Dialogue], list[str]]:
         values = {name: value for name, value in record.fields.items() if name not in self._ignored}
         if as_released:
             return conversations_in(values, self._names, all_text=record.all_text), []

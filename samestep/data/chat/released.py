@@ -6,7 +6,7 @@ rows, only making those rows again tells a correction from a change to the data.
 
 from functools import cached_property
 
-from samestep.data.chat.conversation import Conversation, Dropped
+from samestep.data.chat.conversation import Dialogue, Dropped
 from samestep.data.chat.rendering import Rendering, answered, require_each_reply
 from samestep.data.chat.repairs import versions
 from samestep.data.chat.replies import find_replies
@@ -30,13 +30,13 @@ class ReleasedTemplate(Template):
         return [*(ending for ending in earlier[:1] if ending.lstrip() in self.tokens_in(ending)), *own]
 
     def _header_length(self, prompt: str) -> int:
-        return len(prompt) - len(self.render(Conversation([QUESTION])))
+        return len(prompt) - len(self.render(Dialogue([QUESTION])))
 
     def _finds_dialect_of_calls(self) -> bool:
         return False
 
 
-def render_as_released(template: Template, conversation: Conversation) -> Rendering:
+def render_as_released(template: Template, conversation: Dialogue) -> Rendering:
     for version, _ in versions(template, answered(conversation)):
         try:
             text = template.render(version)

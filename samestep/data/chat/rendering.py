@@ -9,7 +9,7 @@ from samestep.data.chat.conversation import (
     NO_WORDS,
     REASONING_FIELDS,
     Arguments,
-    Conversation,
+    Dialogue,
     Dropped,
     unused,
 )
@@ -31,14 +31,14 @@ _KNOWN_FIELDS = {"role", "content", "name", "id", "tool_calls", "tool_call_id"}
 
 @dataclass(frozen=True)
 class Rendering:
-    conversation: Conversation  # as it was rendered, after any changes
+    conversation: Dialogue  # as it was rendered, after any changes
     text: str
     replies: list[Reply]
     changes: list[str]  # the reasons it is counted under
     holes: list[tuple[int, int]] = field(default_factory=list)  # characters that are never trained
 
 
-def render(template: Template, conversation: Conversation, *, train_on_prompts: bool = False) -> Rendering:
+def render(template: Template, conversation: Dialogue, *, train_on_prompts: bool = False) -> Rendering:
     """The least changed form of which the template loses no reply, call or message. Raises `Dropped`."""
     whole = conversation
     conversation = answered(whole)
@@ -60,7 +60,7 @@ def render(template: Template, conversation: Conversation, *, train_on_prompts: 
     raise Dropped(f"refused by the template ({refusals[0].rstrip('.')})")
 
 
-def draft(template: Template, conversation: Conversation, last: int) -> str:
+def draft(template: Template, conversation: Dialogue, last: int) -> str:
     """About the text through one message, unchecked. Empty if the template refuses it."""
     messages = unbracketed(conversation.through(last)).messages
     # Templates leave out the reasoning that a question follows.
@@ -70,7 +70,7 @@ def draft(template: Template, conversation: Conversation, last: int) -> str:
     return next(filter(None, (template.probe(form.messages, *form.tools) for form, _ in forms)), "")
 
 
-def answered(conversation: Conversation) -> Conversation:
+def answered(conversation: Dialogue) -> Dialogue:
     """The part before the first empty reply, which would teach the model to say nothing."""
     messages, replies = conversation.messages, conversation.replies
     blank = [not message["content"].strip() and "tool_calls" not in message for message in messages]
@@ -91,7 +91,7 @@ def answered(conversation: Conversation) -> Conversation:
     return conversation
 
 
-def require_each_reply(conversation: Conversation, text: str, replies: Sequence[Reply]) -> None:
+def require_each_reply(conversation: Dialogue, text: str, replies: Sequence[Reply]) -> None:
     """A template passes over what it does not know in silence."""
     if len(replies) != len(conversation.replies):
         raise Refused("it leaves a reply out")
@@ -101,7 +101,7 @@ def require_each_reply(conversation: Conversation, text: str, replies: Sequence[
         raise Refused("it leaves a tool out")
 
 
-def _checked(template: Template, version: Conversation) -> Rendering:
+def _checked(template: Template, version: Dialogue) -> Rendering:
     conversation = unbracketed(version)
     text = template.render(conversation)
     replies = _replies(template, conversation, text)
@@ -116,11 +116,11 @@ def _checked(template: Template, version: Conversation) -> Rendering:
     return Rendering(version, text, replies, changes, holes)
 
 
-def _replies(template: Template, conversation: Conversation, text: str) -> list[Reply]:
+def _replies(template: Template, conversation: Dialogue, text: str) -> list[Reply]:
     return list(after_prompts(template, conversation, text, find_replies(template, conversation, text)))
 
 
-def _is_ended(template: Template, conversation: Conversation, text: str, reply: Reply) -> bool:
+def _is_ended(template: Template, conversation: Dialogue, text: str, reply: Reply) -> bool:
     """Some templates make one turn of two replies in a row."""
     following = conversation.messages[reply.message + 1 : reply.message + 2]
     if any(message["role"] == "assistant" for message in following):
@@ -128,7 +128,7 @@ def _is_ended(template: Template, conversation: Conversation, text: str, reply: 
     return text.endswith((*template.endings, *template.stop_tokens), reply.start, reply.end)
 
 
-def _is_quoted(conversation: Conversation, text: str, replies: Sequence[Reply]) -> bool:
+def _is_quoted(conversation: Dialogue, text: str, replies: Sequence[Reply]) -> bool:
     """Whether it is all words, each message in its place and in order, which saves tracing them."""
     if conversation.tools:
         return False
@@ -149,7 +149,7 @@ def _is_quoted(conversation: Conversation, text: str, replies: Sequence[Reply]) 
     return True
 
 
-def _losses(template: Template, conversation: Conversation, text: str, replies: list[Reply]) -> list[str]:
+def _losses(template: Template, conversation: Dialogue, text: str, replies: list[Reply]) -> list[str]:
     """Templates leave reasoning out on purpose, in earlier turns or in all, so that is only counted."""
     traced = list(trace(template, conversation, text, replies))
     spoken = {piece.message for piece, shown in traced if shown and piece.kind != "reasoning"}
@@ -181,7 +181,7 @@ def _losses(template: Template, conversation: Conversation, text: str, replies: 
     return losses
 
 
-def _respellings(template: Template, conversation: Conversation) -> Iterator[str]:
+def _respellings(template: Template, conversation: Dialogue) -> Iterator[str]:
     """Where the template's dialect is not the record's own."""
     dialect = template.dialect
     if dialect.text_parts:
@@ -197,7 +197,7 @@ def _respellings(template: Template, conversation: Conversation) -> Iterator[str
                 yield _CALLS_RESPELT
 
 
-def _unused_fields(template: Template, conversation: Conversation, rendering: Rendering) -> Iterator[str]:
+def _unused_fields(template: Template, conversation: Dialogue, rendering: Rendering) -> Iterator[str]:
     """The messages' fields without which the text is the same. Reasoning is traced by itself."""
     keys = {
         key
@@ -216,7 +216,7 @@ def _unused_fields(template: Template, conversation: Conversation, rendering: Re
         yield unused(key)
 
 
-def _holes(template: Template, version: Conversation, text: str) -> list[tuple[int, int]]:
+def _holes(template: Template, version: Dialogue, text: str) -> list[tuple[int, int]]:
     """Where the bracketed parts of the messages lie in `text`."""
     parts = re.split("|".join(UNTRAINED), probe := template.render(version))
     brackets = re.findall("|".join(UNTRAINED), probe)
@@ -227,7 +227,7 @@ def _holes(template: Template, version: Conversation, text: str) -> list[tuple[i
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _with_masked_prompts_bracketed(conversation: Conversation) -> Conversation:
+def _with_masked_prompts_bracketed(conversation: Dialogue) -> Dialogue:
     return conversation.with_messages(
         [
             {**message, "content": bracketed([(message["content"], False)])}

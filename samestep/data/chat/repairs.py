@@ -6,23 +6,23 @@ A repair returns the conversation as it was where it does not apply.
 from collections.abc import Callable, Iterator
 from itertools import combinations, dropwhile
 
-from samestep.data.chat.conversation import Conversation, Message, as_json, paragraphs
+from samestep.data.chat.conversation import Dialogue, Message, as_json, paragraphs
 from samestep.data.chat.template import Template
 
-Repair = Callable[[Conversation], Conversation]
+Repair = Callable[[Dialogue], Dialogue]
 
 
-def _tools_as_text(conversation: Conversation) -> Conversation:
+def _tools_as_text(conversation: Dialogue) -> Dialogue:
     if not conversation.tools:
         return conversation
     listing = "\n".join(["<tools>", *map(as_json, conversation.tools), "</tools>"])
     first, *rest = conversation.messages
     if first["role"] == "system":
-        return Conversation([{**first, "content": paragraphs(first["content"], listing)}, *rest])
-    return Conversation([{"role": "system", "content": listing}, first, *rest])
+        return Dialogue([{**first, "content": paragraphs(first["content"], listing)}, *rest])
+    return Dialogue([{"role": "system", "content": listing}, first, *rest])
 
 
-def _calls_as_text(conversation: Conversation) -> Conversation:
+def _calls_as_text(conversation: Dialogue) -> Dialogue:
     """In the tags of Hermes and Qwen, which serving frameworks can parse."""
     messages: list[Message] = []
     previous = None
@@ -43,7 +43,7 @@ def _calls_as_text(conversation: Conversation) -> Conversation:
     return conversation.with_messages(messages)
 
 
-def _system_as_user(conversation: Conversation) -> Conversation:
+def _system_as_user(conversation: Dialogue) -> Dialogue:
     messages: list[Message] = []
     previous = None
     for message in conversation.messages:
@@ -61,7 +61,7 @@ def _system_as_user(conversation: Conversation) -> Conversation:
     return conversation.with_messages(messages)
 
 
-def _turns_joined(conversation: Conversation) -> Conversation:
+def _turns_joined(conversation: Dialogue) -> Dialogue:
     messages: list[Message] = []
     for message in conversation.messages:
         # Only messages that differ in nothing but their words: a call, a name or a weight would be lost.
@@ -72,7 +72,7 @@ def _turns_joined(conversation: Conversation) -> Conversation:
     return conversation.with_messages(messages)
 
 
-def _opening_removed(conversation: Conversation) -> Conversation:
+def _opening_removed(conversation: Dialogue) -> Dialogue:
     system = [message for message in conversation.messages[:1] if message["role"] == "system"]
     rest = list(
         dropwhile(lambda message: message["role"] == "assistant", conversation.messages[len(system) :])
@@ -91,7 +91,7 @@ REPAIRS: dict[Repair, str] = {
 }
 
 
-def versions(template: Template, conversation: Conversation) -> Iterator[tuple[Conversation, list[str]]]:
+def versions(template: Template, conversation: Dialogue) -> Iterator[tuple[Dialogue, list[str]]]:
     """Forms of a conversation to try, least changed first, each with the reasons for its changes."""
     known: dict[Repair, bool] = {
         _tools_as_text: template.knows_tools,

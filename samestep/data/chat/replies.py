@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from samestep.data.chat.conversation import Conversation
+from samestep.data.chat.conversation import Dialogue
 from samestep.data.chat.template import MARK, MARKED_REPLY, Refused, Template, shared_length
 
 
@@ -21,7 +21,7 @@ class Reply(NamedTuple):
     end: int
 
 
-def find_replies(template: Template, conversation: Conversation, text: str) -> Iterator[Reply]:
+def find_replies(template: Template, conversation: Dialogue, text: str) -> Iterator[Reply]:
     """The trained replies in `text`, the conversation's rendering, in order. Raises `Refused`."""
     found = _quoted(template, conversation, text) or _differing(template, conversation, text)
     for message, start, end in found:
@@ -38,7 +38,7 @@ def find_replies(template: Template, conversation: Conversation, text: str) -> I
 
 
 def after_prompts(
-    template: Template, conversation: Conversation, text: str, replies: Iterable[Reply]
+    template: Template, conversation: Dialogue, text: str, replies: Iterable[Reply]
 ) -> Iterator[Reply]:
     """The replies, each from exactly where the prompt for it ends. A prompt may open the reasoning."""
     for reply in replies:
@@ -49,7 +49,7 @@ def after_prompts(
             yield reply
 
 
-def _opens_as_usual(template: Template, conversation: Conversation, text: str, reply: Reply) -> bool:
+def _opens_as_usual(template: Template, conversation: Dialogue, text: str, reply: Reply) -> bool:
     """With the header and then plain words. Seeing that saves a rendering for each reply."""
     words = conversation.messages[reply.message]["content"].strip()
     return (
@@ -59,7 +59,7 @@ def _opens_as_usual(template: Template, conversation: Conversation, text: str, r
     )
 
 
-def _end_of_prompt(template: Template, before: Conversation, text: str, start: int) -> int:
+def _end_of_prompt(template: Template, before: Dialogue, text: str, start: int) -> int:
     """Near `start`, which stays if there is no prompt that `text` continues."""
     prompt = template.probe(before.messages, *before.tools, prompt=True)
     is_continued = bool(prompt) and text.startswith(prompt)
@@ -79,7 +79,7 @@ def _end_of_prompt(template: Template, before: Conversation, text: str, start: i
     return start
 
 
-def _with_own_stops_only(template: Template, conversation: Conversation, index: int, text: str) -> str:
+def _with_own_stops_only(template: Template, conversation: Dialogue, index: int, text: str) -> str:
     """`text` with the stop tokens that one message spells blotted out, which leaves the template's own."""
     message = conversation.messages[index]
     blotted = _blotted(message, template.stop_tokens)
@@ -104,7 +104,7 @@ def _blotted(value: Any, tokens: list[str]) -> Any:
     return value
 
 
-def _quoted(template: Template, conversation: Conversation, text: str) -> list[Reply] | None:
+def _quoted(template: Template, conversation: Dialogue, text: str) -> list[Reply] | None:
     """All the replies from one rendering, provided the template copies each, whole or trimmed."""
     replies = conversation.replies
     if any("tool_calls" in conversation.messages[index] for index in replies):
@@ -124,7 +124,7 @@ def _quoted(template: Template, conversation: Conversation, text: str) -> list[R
     return found if start == len(text) else None
 
 
-def _differing(template: Template, conversation: Conversation, text: str) -> Iterator[Reply]:
+def _differing(template: Template, conversation: Dialogue, text: str) -> Iterator[Reply]:
     """The replies one rendering at a time, whatever the template makes of them."""
     for index in conversation.replies:
         marked = _marked(conversation, [index])
@@ -143,7 +143,7 @@ def _differing(template: Template, conversation: Conversation, text: str) -> Ite
         yield Reply(index, start, len(text) - shared_length(text[start:][::-1], after[::-1]))
 
 
-def _marked(conversation: Conversation, indices: list[int]) -> Conversation:
+def _marked(conversation: Dialogue, indices: list[int]) -> Dialogue:
     messages = list(conversation.messages)
     for index in indices:
         name = messages[index].get("name")  # part of the header, where a template shows it

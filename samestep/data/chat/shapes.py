@@ -7,7 +7,7 @@ from typing import Any
 
 from samestep.data.chat.conversation import (
     MESSAGE_FIELDS,
-    Conversation,
+    Dialogue,
     Malformed,
     Message,
     as_json,
@@ -55,49 +55,49 @@ class Fields:
         return isinstance(value, list)
 
 
-Dialogues = list[list[Message]]
+_MessageLists = list[list[Message]]
 
 
-def _openai(record: Fields) -> Dialogues:
+def _openai(record: Fields) -> _MessageLists:
     return [record.messages("messages")]
 
 
-def _sharegpt(record: Fields) -> Dialogues:
+def _sharegpt(record: Fields) -> _MessageLists:
     return [record.messages("conversations")]
 
 
-def _self_instruct(record: Fields) -> Dialogues:
+def _self_instruct(record: Fields) -> _MessageLists:
     return [
         _exchange(paragraphs(record.text("instruction"), instance.text("input")), instance.text("output"))
         for instance in record.nested("instances", "an instance")
     ] or [[]]
 
 
-def _alpaca(record: Fields) -> Dialogues:
+def _alpaca(record: Fields) -> _MessageLists:
     turns = [] if record.text("input").strip() else _belle_turns(record.text("instruction"))
     if turns:
         return [[*turns, {"role": "assistant", "content": record.text("output")}]]
     return [_instructed(record, "output")]
 
 
-def _instruct_to_code(record: Fields) -> Dialogues:
+def _instruct_to_code(record: Fields) -> _MessageLists:
     return [_instructed(record, "answer")]
 
 
-def _dolly(record: Fields) -> Dialogues:
+def _dolly(record: Fields) -> _MessageLists:
     return [_instructed(record, "response")]
 
 
-def _prompt_completion(record: Fields) -> Dialogues:
+def _prompt_completion(record: Fields) -> _MessageLists:
     return [_prompted(record, "completion")]
 
 
-def _prompt_response(record: Fields) -> Dialogues:
+def _prompt_response(record: Fields) -> _MessageLists:
     return [_prompted(record, "response")]
 
 
 # The fields that mark each shape. The first match decides.
-SHAPES: dict[tuple[str, ...], Callable[[Fields], Dialogues]] = {
+SHAPES: dict[tuple[str, ...], Callable[[Fields], _MessageLists]] = {
     ("messages",): _openai,
     ("conversations",): _sharegpt,
     ("instruction", "instances"): _self_instruct,
@@ -117,12 +117,12 @@ STANDARD_FIELDS = (
 
 def conversations_in(
     values: Mapping[str, Any], names: Mapping[str, str], *, all_text: bool = False
-) -> list[Conversation]:
+) -> list[Dialogue]:
     """The conversations that a record's shape gives, with no regard to its other fields."""
     return conversations_of(Fields(renamed(values, names), names, all_text))
 
 
-def conversations_of(record: Fields) -> list[Conversation]:
+def conversations_of(record: Fields) -> list[Dialogue]:
     """Whatever the record's shape. Raises `Malformed`."""
     dialogues = SHAPES[_shape_of(record)](record)
 
@@ -135,7 +135,7 @@ def conversations_of(record: Fields) -> list[Conversation]:
         as_json([dialogues, tools]).encode()
     except UnicodeEncodeError as error:
         raise Malformed(f"it holds {error.object[error.start]!r}, which is half of a character") from None
-    return [Conversation(messages, tools) for messages in dialogues]
+    return [Dialogue(messages, tools) for messages in dialogues]
 
 
 def renamed(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

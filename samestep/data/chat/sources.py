@@ -8,7 +8,7 @@ from samestep.config.data import Data, Source
 from samestep.config.recipe import Recipe
 from samestep.data.chat.choice import choose_template
 from samestep.data.chat.day import day_of_run
-from samestep.data.chat.encoding import Encoder
+from samestep.data.chat.encoding import ExampleEncoder
 from samestep.data.chat.examples import Examples
 from samestep.data.chat.holdout import Hashes, tail_size, unseen, windows
 from samestep.data.chat.packed import PackedRows
@@ -31,7 +31,7 @@ class ChatData:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Subset:
     """The examples from `start` to `stop` of one source."""
 
     name: str
@@ -55,7 +55,7 @@ def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> ChatData:
     """Tokenize and pack a recipe's conversations, or find that done in the cache."""
     data = recipe.data
     tokenizer, template, notes = choose_template(tokenizer, data.chat.template, day_of_run(recipe.run_dir))
-    encoder = Encoder(template, data.seq_len, train_on_prompts=data.chat.train_on_prompts)
+    encoder = ExampleEncoder(template, data.seq_len, train_on_prompts=data.chat.train_on_prompts)
     trained, held = _parts(data, encoder, notes)
 
     sources = [part.packed(data.seq_len) for part in trained]
@@ -73,21 +73,23 @@ def rows_as_released(recipe: Recipe, tokenizer: Tokenizer) -> RowStream:
     """The training rows that samestep's first release made of a recipe, to recognise its runs by."""
     data = recipe.data
     stock = choose_template(tokenizer, data.chat.template, day_of_run(recipe.run_dir))[1].tokenizer
-    encoder = Encoder(ReleasedTemplate(stock), data.seq_len, train_on_prompts=data.chat.train_on_prompts)
+    encoder = ExampleEncoder(
+        ReleasedTemplate(stock), data.seq_len, train_on_prompts=data.chat.train_on_prompts
+    )
     sources = [part.packed(data.seq_len) for part in _parts(data, encoder, [])[0]]
     return RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
 
 
-def _parts(data: Data, encoder: Encoder, notes: list[str]) -> tuple[list[_Part], list[_Part]]:
+def _parts(data: Data, encoder: ExampleEncoder, notes: list[str]) -> tuple[list[_Subset], list[_Subset]]:
     """What trains, and what validates."""
 
     def records(source: Source, files: Sequence[Path]) -> Records:
         return Records(source, files, data.chat)
 
-    def whole(name: str, found: Records) -> _Part:
+    def whole(name: str, found: Records) -> _Subset:
         examples, counts = found.examples(encoder)
         notes.extend(f"{name}: {count}" for count in counts)
-        return _Part(name, examples, 0, len(examples))
+        return _Subset(name, examples, 0, len(examples))
 
     # Everything is found before anything is tokenized, so that a wrong path or key shows at once.
     train, val = [], []
@@ -107,8 +109,8 @@ def _parts(data: Data, encoder: Encoder, notes: list[str]) -> tuple[list[_Part],
         if own:
             held.append(whole(name, own))
         elif not val and (tail := tail_size(part.stop, data.val_fraction)):
-            held.append(_Part(name, part.examples, part.stop - tail, part.stop))
-            part = _Part(name, part.examples, 0, part.stop - tail)
+            held.append(_Subset(name, part.examples, part.stop - tail, part.stop))
+            part = _Subset(name, part.examples, 0, part.stop - tail)
         trained.append(part)
     return trained, held
 
@@ -122,7 +124,7 @@ def _by_split(source: Source) -> dict[str, list[Path]]:
     return splits
 
 
-def _validation(part: _Part, trained: Sequence[_Part], seq_len: int, notes: list[str]) -> PackedRows:
+def _validation(part: _Subset, trained: Sequence[_Subset], seq_len: int, notes: list[str]) -> PackedRows:
     """A tail loses the examples that training has too. Files that the user set aside are used whole."""
     fresh = unseen(part.examples.hashes, part.start, [other.hashes for other in trained])
     rows = PackedRows(part.name, part.examples, fresh, [part.key, [other.key for other in trained]], seq_len)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 _MOST_REASONS = 50
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a record lies, without a path: the cache outlives a file's name."""
 
     file: int | None  # among the source's files; None on the Hub
@@ -19,7 +19,7 @@ class Place(NamedTuple):
 class Tally:
     reasons: dict[str, list] = field(default_factory=dict)  # a count, then the fields of the first place
 
-    def add(self, reason: str, place: Place) -> None:
+    def add(self, reason: str, place: Location) -> None:
         if reason not in self.reasons:
             kind = reason.partition(" (")[0]
             if sum(known.startswith(kind) for known in self.reasons) >= _MOST_REASONS:

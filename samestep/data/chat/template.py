@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from samestep.data.chat.conversation import Arguments, Conversation, Message, as_json
+from samestep.data.chat.conversation import Arguments, Dialogue, Message, as_json
 from samestep.errors import first_line
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Template:
             self.dialect = Dialect(text_parts=True)
         if MARK not in self.probe([QUESTION, MARKED_REPLY]):
             self.dialect = Dialect()
-        before, found, after = self.render(Conversation([QUESTION, MARKED_REPLY])).partition(MARK)
+        before, found, after = self.render(Dialogue([QUESTION, MARKED_REPLY])).partition(MARK)
         if not found:
             raise Refused("it leaves the reply out")
 
@@ -67,7 +67,7 @@ class Template:
         self.end_of_turn = max(self.tokens_in(self.endings[-1]), key=self.endings[-1].rindex, default=None)
 
         # What opens a reply's turn, and what the model has to write before its words, as Llama 2's space.
-        prompt = self.render(Conversation([QUESTION]), generation_prompt=True)
+        prompt = self.render(Dialogue([QUESTION]), generation_prompt=True)
         self.header = self._header(prompt, after)
         self.header_length = self._header_length(prompt)
         self.lead_in = before.removeprefix(prompt) if before.startswith(prompt) else ""
@@ -76,7 +76,7 @@ class Template:
 
         self.knows_calls = self._shows_calls() or self._finds_dialect_of_calls()
 
-    def render(self, conversation: Conversation, *, generation_prompt: bool = False) -> str:
+    def render(self, conversation: Dialogue, *, generation_prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 [self.dialect.spelt(message) for message in conversation.messages],
@@ -90,7 +90,7 @@ class Template:
     def probe(self, messages: list[Message], *tools: dict[str, Any], prompt: bool = False) -> str:
         """The rendering, or nothing if the template refuses."""
         try:
-            return self.render(Conversation(messages, list(tools)), generation_prompt=prompt)
+            return self.render(Dialogue(messages, list(tools)), generation_prompt=prompt)
         except Refused:
             return ""
 
@@ -180,7 +180,7 @@ class Template:
 
     def _header(self, prompt: str, last: str) -> str:
         """The generation prompt alone. Some templates write it whether or not they are asked to."""
-        bare = self.render(Conversation([QUESTION]))
+        bare = self.render(Dialogue([QUESTION]))
         if prompt != bare:
             return prompt[shared_length(prompt, bare) :]
         rest = last.removeprefix(self.endings[-1])

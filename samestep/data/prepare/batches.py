@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from samestep.data.prepare.parts import Part
+from samestep.data.prepare.parts import InputPart
 from samestep.data.shards.manifest import Place
 from samestep.data.tokenizers import Span, Tokenizer
-from samestep.data.workers import Batch
+from samestep.data.workers import TextBatch
 from samestep.errors import InputError
 
 BATCH_CHARACTERS = 1 << 18
@@ -14,7 +14,7 @@ BATCH_CHARACTERS = 1 << 18
 _SPAN_CHARACTERS = 32
 
 
-def batches(part: Part, tokenizer: Tokenizer, start: Place) -> Iterator[tuple[Batch, Place]]:
+def batches(part: InputPart, tokenizer: Tokenizer, start: Place) -> Iterator[tuple[TextBatch, Place]]:
     """The text from `start` on. A batch may end inside a document.
 
     A document with no text is left out, separator and all. The last batch may be empty, and its place is

@@ -17,7 +17,7 @@ _HUB_FILE_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
-class Part:
+class InputPart:
     """Neighbouring local files of one split, or one file of a Hub data set.
 
     A place in a part counts from the part's first input, and from the first document of a Hub file.
@@ -54,20 +54,22 @@ class Part:
         return before.model_copy(update={"place": place, "file": file})
 
 
-def parts_after(state: Unfinished, inputs: Sequence[Input]) -> list[Part]:
+def parts_after(state: Unfinished, inputs: Sequence[Input]) -> list[InputPart]:
     """Only the first knows how many documents come before its Hub file."""
     place = state.place
-    parts: list[Part] = []
+    parts: list[InputPart] = []
     for first, group in _groups(inputs, place.input):
         if not isinstance(source := group[0].origin, Source):
-            parts.append(Part(first, group))
+            parts.append(InputPart(first, group))
             continue
 
         hub, file = HubSplit(source), HubFile()
         if first == place.input:
             file = state.file or HubFile(*hub.locate(place.document))
-        parts.append(Part(first, group, hub, file))
-        parts += [Part(first, group, hub, HubFile(number)) for number in range(file.number + 1, hub.files)]
+        parts.append(InputPart(first, group, hub, file))
+        parts += [
+            InputPart(first, group, hub, HubFile(number)) for number in range(file.number + 1, hub.files)
+        ]
 
     if parts:
         parts[0] = replace(parts[0], start=Place(0, place.document - parts[0].file.earlier, place.spans))

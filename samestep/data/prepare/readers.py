@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from samestep.data.fingerprints import fingerprint_of
 from samestep.data.prepare.batches import batches
-from samestep.data.prepare.parts import PART_BYTES, Part
+from samestep.data.prepare.parts import PART_BYTES, InputPart
 from samestep.data.progress import Pace
 from samestep.data.shards.formats import dtype_for
 from samestep.data.shards.manifest import FORMAT_VERSION, Place, Stored
@@ -45,7 +45,7 @@ class Spooled(Stored):
 @dataclass(frozen=True)
 class Spool:
     folder: Path
-    part: Part
+    part: InputPart
     workers: int = 1
 
     def state(self) -> Spooled:
@@ -83,13 +83,13 @@ class Spool:
         return writer
 
 
-class Readers:
+class ReaderPool:
     """Fills the spools of the parts that come next: two for each reader, which bounds the disk they take.
 
     With one worker, one part or little text, there are no readers.
     """
 
-    def __init__(self, folder: Path, parts: Sequence[Part], tokenizer: Tokenizer, workers: int) -> None:
+    def __init__(self, folder: Path, parts: Sequence[InputPart], tokenizer: Tokenizer, workers: int) -> None:
         self.spools = [Spool(folder / SPOOLS / _name(part, tokenizer), part) for part in parts]
         for stale in set((folder / SPOOLS).glob("*")) - {spool.folder for spool in self.spools}:
             remove(stale)
@@ -137,7 +137,7 @@ def spooled_tokens(folder: Path) -> int:
     return sum(state.tokens for spool in (folder / SPOOLS).glob("*") if (state := _read_state(spool)))
 
 
-def _name(part: Part, tokenizer: Tokenizer) -> str:
+def _name(part: InputPart, tokenizer: Tokenizer) -> str:
     content = [given.entry.model_dump() for given in part.inputs]
     where = [part.first, part.file.number, part.start]
     return fingerprint_of(FORMAT_VERSION, tokenizer.fingerprint, content, where)

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from samestep.data.prepare.batches import batches
 from samestep.data.prepare.inputs import Input
-from samestep.data.prepare.parts import Part, parts_after
-from samestep.data.prepare.readers import SPOOLS, Readers, Spool, spooled_tokens
+from samestep.data.prepare.parts import InputPart, parts_after
+from samestep.data.prepare.readers import SPOOLS, ReaderPool, Spool, spooled_tokens
 from samestep.data.progress import Pace, progress, tell
 from samestep.data.shards.formats import dtype_for
 from samestep.data.shards.manifest import (
@@ -131,7 +131,7 @@ class _Shards:
             self.state = self.state.model_copy(update={"file": parts[0].file})
             self.save()
 
-        with closing(Readers(self._folder, parts, tokenizer, workers)) as readers:
+        with closing(ReaderPool(self._folder, parts, tokenizer, workers)) as readers:
             self._found = sum(self.state.tokens.values()) + spooled_tokens(self._folder)
             for number, spool in enumerate(readers.spools):
                 part = replace(spool.part, file=self.state.file or HubFile())
@@ -159,7 +159,7 @@ class _Shards:
         while self._copied:
             remove(self._copied.pop())
 
-    def _await(self, readers: Readers, number: int) -> None:
+    def _await(self, readers: ReaderPool, number: int) -> None:
         def show() -> None:
             self._show(readers.spools[number].part, readers.tokens_from(number))
 
@@ -167,7 +167,7 @@ class _Shards:
         while not readers.done_with(number):
             self._counting.when_due(show)
 
-    def _read(self, part: Part, tokenizer: Tokenizer, workers: int) -> None:
+    def _read(self, part: InputPart, tokenizer: Tokenizer, workers: int) -> None:
         before = self.state
         with closing(encoded(tokenizer, batches(part, tokenizer, part.start), workers)) as stream:
             for ids, place in stream:
@@ -186,14 +186,14 @@ class _Shards:
         self.state = spool.part.advanced(self.state, spool.state().place, finished=True)
         self._copied.append(spool.folder)
 
-    def _append(self, part: Part, ids: NDArray) -> None:
+    def _append(self, part: InputPart, ids: NDArray) -> None:
         val, train = self._writers["val"], self._writers["train"]
         is_val = part.inputs[0].entry.split == "val"
         to_val = len(ids) if is_val else max(0, self.state.job.val_tokens - val.tokens)
         val.append(ids[:to_val])
         train.append(ids[to_val:])
 
-    def _show(self, part: Part, spooled: int) -> None:
+    def _show(self, part: InputPart, spooled: int) -> None:
         total = spooled + sum(writer.tokens for writer in self._writers.values())
         rate = max(total - self._found, 0) / max(time.monotonic() - self._began, 1e-3)
 

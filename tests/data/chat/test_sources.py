@@ -102,7 +102,7 @@ def test_the_cache_knows_data_by_content(chat, jsonl, said, tmp_path, monkeypatc
     path = jsonl([*numbered([41]), said()])
     before = chat(path)
 
-    monkeypatch.setattr(encoding.Encoder, "encode", None)
+    monkeypatch.setattr(encoding.ExampleEncoder, "encode", None)
     moved = chat(str(shutil.copy(path, tmp_path / "moved.jsonl")))
     assert moved.data.train.fingerprint == before.data.train.fingerprint
     assert "moved.jsonl" in moved.notes and "chats.jsonl" not in moved.notes
@@ -138,14 +138,14 @@ def test_a_truncated_cache_is_rebuilt(chat, tmp_path, monkeypatch):
 
 
 def test_memory_does_not_grow_while_a_file_is_tokenized(chat, monkeypatch):
-    held, encode = [], encoding.Encoder.encode
+    held, encode = [], encoding.ExampleEncoder.encode
 
     def watched(encoder, conversations):
         gc.collect()  # of all generations, or the count would depend on when the older ones last were
         held.append(sys.getallocatedblocks())
         return encode(encoder, conversations)
 
-    monkeypatch.setattr(encoding.Encoder, "encode", watched)
+    monkeypatch.setattr(encoding.ExampleEncoder, "encode", watched)
     chat(records=numbered(range(3000)))
     assert len(held) > 4 and max(held[2:]) - held[2] < 500  # under one object for each three examples
 
@@ -191,7 +191,7 @@ def test_sources_hold_no_files_open_and_outlive_their_cache(chat, jsonl, tmp_pat
 
 
 def test_of_a_huge_record_only_what_could_fit_is_tokenized(chat, said, monkeypatch):
-    lengths, tokenize = [], encoding.Encoder._tokenized_whole
+    lengths, tokenize = [], encoding.ExampleEncoder._tokenized_whole
 
     def watched(encoder, texts):
         lengths.extend(map(len, texts))
@@ -199,7 +199,7 @@ def test_of_a_huge_record_only_what_could_fit_is_tokenized(chat, said, monkeypat
 
     turns = ["user: Q", "assistant: fits"]
     short = chat(records=[said(*turns * 40)], seq_len=64).train
-    monkeypatch.setattr(encoding.Encoder, "_tokenized_whole", watched)
+    monkeypatch.setattr(encoding.ExampleEncoder, "_tokenized_whole", watched)
     huge = "word " * 200_000
     records = [
         said("user: Q", f"assistant: {huge}"),

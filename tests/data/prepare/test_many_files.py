@@ -113,9 +113,9 @@ def read_ahead(small_parts, monkeypatch):
     """Two workers were stopped with their four spools full, in the middle of copying the first."""
     with monkeypatch.context() as patch:
         patch.setattr(readers, "PART_BYTES", 1)
-        done_with = readers.Readers.done_with
+        done_with = readers.ReaderPool.done_with
         patch.setattr(
-            readers.Readers,
+            readers.ReaderPool,
             "done_with",
             lambda self, number: done_with(self, number) and sum(s["finished"] for s in spools()) == 4,
         )
@@ -126,8 +126,8 @@ def test_only_what_changed_is_read_again(read_ahead, monkeypatch, capsys):
     with pytest.raises(InputError, match="val_tokens 100"):
         prepare("text", "out", tokenizer="bytes", shard_tokens=800)
 
-    read, documents = [], parts.Part.documents
-    monkeypatch.setattr(parts.Part, "documents", lambda *it: read.append(it[0].first) or documents(*it))
+    read, documents = [], parts.InputPart.documents
+    monkeypatch.setattr(parts.InputPart, "documents", lambda *it: read.append(it[0].first) or documents(*it))
     Path("text/part-2.jsonl").write_bytes(LINES[0])
     prepare("text", "out", workers=1, **OPTIONS)
 
