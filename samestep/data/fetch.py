@@ -10,8 +10,7 @@ from samestep.config.data import Source
 from samestep.console import say
 from samestep.data.locking import locked
 from samestep.data.prepare import prepare
-from samestep.data.prepare.elsewhere import suggest_elsewhere
-from samestep.data.prepare.inputs import HUB_PREFIX
+from samestep.data.prepare.inputs import HUB_PREFIX, suggest_elsewhere
 from samestep.data.shards.manifest import MANIFEST, PROGRESS
 from samestep.errors import InputError, first_line, suggestion
 from samestep.files import replacing, require_writable, user_path

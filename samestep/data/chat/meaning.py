@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import date, datetime, time
 from typing import Any
 
 from samestep.data.chat.conversation import (
@@ -18,7 +19,6 @@ from samestep.data.chat.conversation import (
 )
 from samestep.data.chat.marks import OTHER_ARGUMENTS, check_record, honoured, is_worth_naming
 from samestep.data.chat.shapes import STANDARD_FIELDS, Fields, conversations_of, renamed
-from samestep.data.chat.tables import restored
 
 _RESTORED = "had a call, a tool or a result to which its table gave nulls or dates, which are undone"
 _IN_PROMPT = "had a reply within its prompt, which is only context"
@@ -26,6 +26,9 @@ _PAIR = "had a preference pair, of which only the chosen reply is trained"
 
 _TURN_FIELDS = ("from", "value", "function_call", "id", "name")
 _RECORD_FIELDS = [name for name in STANDARD_FIELDS if name not in MESSAGE_FIELDS]
+
+# A record's own fields and a message's may be null, and are read so. Below them lie calls and tools.
+_DEPTH_OF_MESSAGES = 1
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def meaning_of(
     in_table: bool = False,
 ) -> tuple[list[Dialogue], list[str]]:
     """A record's conversations, and the reasons it is counted under. Raises `Malformed` or `Dropped`."""
-    original = restored(values) if in_table else values
+    original = _untabled(values) if in_table else values
     record = _HonouredFields(renamed(original, names), names, all_text, ignored=ignored)
     conversations = _conversations(record)
 
@@ -153,3 +156,35 @@ def _lost_nulls(filled: _HonouredFields, conversations: list[Dialogue]) -> bool:
     except (Malformed, Dropped):
         return False
     return [list(one.texts) for one in before] != [list(one.texts) for one in conversations]
+
+
+def _untabled(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As before Parquet or Arrow gave all records one schema: no nulls for others' keys, and JSON's types."""
+    return {name: _restored(_transposed(value), _DEPTH_OF_MESSAGES) for name, value in values.items()}
+
+
+def _transposed(value: Any) -> Any:
+    """`datasets` stores a sequence of objects as an object of lists."""
+    if not isinstance(value, dict) or not all(isinstance(column, list) for column in value.values()):
+        return value
+    if len({len(column) for column in value.values()}) != 1:
+        return value
+    return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+
+
+def _restored(value: Any, depth: int) -> Any:
+    if isinstance(value, list) and value and all(isinstance(item, tuple) for item in value):
+        return {key: _restored(item, depth + 1) for key, item in value}  # a map, whose nulls are its own
+    if isinstance(value, list):
+        return [_restored(item, depth) for item in value]
+    if isinstance(value, dict):
+        return {
+            key: _restored(item, depth + 1)
+            for key, item in value.items()
+            if item is not None or depth <= _DEPTH_OF_MESSAGES
+        }
+
+    # Arrow reads "2024-01-02" in JSON as a timestamp.
+    if isinstance(value, datetime) and value.time() == time() and not value.tzinfo:
+        value = value.date()
+    return value.isoformat() if isinstance(value, date) else value

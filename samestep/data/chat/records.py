@@ -2,19 +2,18 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from samestep.config.chat import Chat
 from samestep.config.data import Source
-from samestep.data.chat.cache import cached
+from samestep.data.chat.cache import Examples, cached, write_examples
 from samestep.data.chat.conversation import MESSAGE_FIELDS, Dialogue, Dropped, Malformed
 from samestep.data.chat.encoding import Example, ExampleEncoder
-from samestep.data.chat.examples import Examples, write_examples
 from samestep.data.chat.meaning import meaning_of
 from samestep.data.chat.shapes import STANDARD_FIELDS, conversations_in
-from samestep.data.chat.tally import Location, Tally
 from samestep.data.fingerprints import file_fact, fingerprint_of
 from samestep.data.progress import progress
 from samestep.data.reading import (
@@ -28,13 +27,51 @@ from samestep.data.reading import (
 )
 from samestep.errors import InputError, suggestion
 
+# A template's error can quote the data, so the reasons of one kind are not bounded by themselves.
+_MOST_REASONS = 50
+
 _BATCH_CHARACTERS = 1 << 18
 _BATCH_CONVERSATIONS = 512
 
 # How a message places a row of Parquet or Arrow, or a record that `datasets` streams. JSON has lines.
 _IN_TABLE = re.compile(r", (row|\S+ record) [\d,]+$")
 
-_Located = tuple[Dialogue, Location]
+_Located = tuple[Dialogue, "Location"]
+
+
+class Location(NamedTuple):
+    """Where a record lies, without a path: the cache outlives a file's name."""
+
+    file: int | None  # among the source's files; None on the Hub
+    within: str  # what follows the file's name in a message
+
+
+@dataclass
+class Tally:
+    """What became of a source's examples: a count for each reason, and where it first applied."""
+
+    reasons: dict[str, list] = field(default_factory=dict)  # a count, then the fields of the first place
+
+    def add(self, reason: str, place: Location) -> None:
+        if reason not in self.reasons:
+            kind = reason.partition(" (")[0]
+            if sum(known.startswith(kind) for known in self.reasons) >= _MOST_REASONS:
+                reason = kind
+        self.reasons.setdefault(reason, [0, *place])[0] += 1
+
+    def include(self, later: "Tally") -> None:
+        for reason, (count, *place) in later.reasons.items():
+            self.reasons.setdefault(reason, [0, *place])[0] += count
+
+    def lines(self, labels: Sequence[str]) -> Iterator[str]:
+        """`labels` name the source's files. Reasons of a kind share a phrase if they count alike."""
+        details: dict[tuple[str, str], list[str]] = {}
+        for reason, (count, file, within) in self.reasons.items():
+            kind, _, detail = reason.partition(" (")
+            place = f"{'' if file is None else labels[file]}{within}"
+            details.setdefault((f"{count:,} {kind}", place), []).extend([detail[:-1]] if detail else [])
+        for (counted, place), found in details.items():
+            yield counted + (f" ({'; '.join(found)})" if found else "") + f" (first at {place})"
 
 
 class Records:

@@ -6,12 +6,10 @@ from pathlib import Path
 
 from samestep.config.data import Data, Source
 from samestep.config.recipe import Recipe
+from samestep.data.chat.cache import Examples
 from samestep.data.chat.choice import choose_template
-from samestep.data.chat.day import day_of_run
 from samestep.data.chat.encoding import ExampleEncoder
-from samestep.data.chat.examples import Examples
-from samestep.data.chat.holdout import Hashes, tail_size, unseen, windows
-from samestep.data.chat.packed import PackedRows
+from samestep.data.chat.packing import Hashes, PackedRows, unseen, windows
 from samestep.data.chat.records import Records
 from samestep.data.chat.released import ReleasedTemplate
 from samestep.data.reading import find_files
@@ -54,7 +52,7 @@ class _Subset:
 def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> ChatData:
     """Tokenize and pack a recipe's conversations, or find that done in the cache."""
     data = recipe.data
-    tokenizer, template, notes = choose_template(tokenizer, data.chat.template, day_of_run(recipe.run_dir))
+    tokenizer, template, notes = choose_template(tokenizer, data.chat.template, recipe.run_dir)
     encoder = ExampleEncoder(template, data.seq_len, train_on_prompts=data.chat.train_on_prompts)
     trained, held = _parts(data, encoder, notes)
 
@@ -72,7 +70,7 @@ def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> ChatData:
 def rows_as_released(recipe: Recipe, tokenizer: Tokenizer) -> RowStream:
     """The training rows that samestep's first release made of a recipe, to recognise its runs by."""
     data = recipe.data
-    stock = choose_template(tokenizer, data.chat.template, day_of_run(recipe.run_dir))[1].tokenizer
+    stock = choose_template(tokenizer, data.chat.template, recipe.run_dir)[1].tokenizer
     encoder = ExampleEncoder(
         ReleasedTemplate(stock), data.seq_len, train_on_prompts=data.chat.train_on_prompts
     )
@@ -108,7 +106,8 @@ def _parts(data: Data, encoder: ExampleEncoder, notes: list[str]) -> tuple[list[
         part = whole(name, found)
         if own:
             held.append(whole(name, own))
-        elif not val and (tail := tail_size(part.stop, data.val_fraction)):
+        elif not val and data.val_fraction and part.stop > 1:
+            tail = min(max(round(part.stop * data.val_fraction), 1), part.stop - 1)  # never none, never all
             held.append(_Subset(name, part.examples, part.stop - tail, part.stop))
             part = _Subset(name, part.examples, 0, part.stop - tail)
         trained.append(part)

@@ -8,8 +8,7 @@ from samestep.config.data import Source
 from samestep.console import say
 from samestep.data.fingerprints import fingerprint_of, remembered
 from samestep.data.locking import locked
-from samestep.data.prepare.elsewhere import suggest_elsewhere
-from samestep.data.prepare.inputs import Input
+from samestep.data.prepare.inputs import Input, suggest_elsewhere
 from samestep.data.prepare.writing import write_shards
 from samestep.data.shards.folder import ShardSet, open_shards
 from samestep.data.shards.manifest import MANIFEST, SHARD_TOKENS, Preparation

@@ -1,12 +1,14 @@
 """The files and Hub data sets that a preparation reads, each known by its content."""
 
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from samestep.config.data import Source, known_encoding
+from samestep.console import say
 from samestep.data.fingerprints import file_fact, files_fact, fingerprint_of, stamp_of
 from samestep.data.reading import content_hash, hub_documents, hub_identity, read_documents
 from samestep.data.shards.manifest import InputEntry
@@ -95,3 +97,17 @@ def _hash(path: Path) -> str:
 def _name(path: Path) -> str:
     """A file's name, with any bytes that are not UTF-8 replaced, as JSON needs."""
     return path.name.encode(errors="replace").decode()
+
+
+def suggest_elsewhere(source: Source, out: str, then: str, **options: str | int) -> None:
+    """Give the command that prepares this on another machine. `then` says what to do with its `out`."""
+    words = ["samestep", "prepare", HUB_PREFIX + source.hub if source.hub else str(source.path)]
+    part = {"name": source.name, "split": source.split, "revision": source.revision} if source.hub else {}
+    for key, value in {**part, "field": source.field, **options, "out": out}.items():
+        if value is not None:
+            words.append(f"--{key.replace('_', '-')}={value}")
+
+    say(
+        "This uses no GPU. To do it on a cheap machine instead, press Ctrl-C, and run there:\n\n"
+        f"    {shlex.join(words)}\n\nThen {then}.\n"
+    )

@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep.data.fingerprints import fingerprint_of
-from samestep.data.prepare.batches import batches
-from samestep.data.prepare.parts import PART_BYTES, InputPart
+from samestep.data.prepare.parts import PART_BYTES, InputPart, batches
 from samestep.data.progress import Pace
 from samestep.data.shards.formats import dtype_for
 from samestep.data.shards.manifest import FORMAT_VERSION, Place, Stored

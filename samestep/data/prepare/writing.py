@@ -11,9 +11,8 @@ from pathlib import Path
 
 from numpy.typing import NDArray
 
-from samestep.data.prepare.batches import batches
 from samestep.data.prepare.inputs import Input
-from samestep.data.prepare.parts import InputPart, parts_after
+from samestep.data.prepare.parts import InputPart, batches, parts_after
 from samestep.data.prepare.readers import SPOOLS, ReaderPool, Spool, spooled_tokens
 from samestep.data.progress import Pace, progress, tell
 from samestep.data.shards.formats import dtype_for

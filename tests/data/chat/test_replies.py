@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from samestep import train
-from samestep.data.chat import day
+from samestep.data.chat import choice
 from samestep.errors import InputError
 from tests.tiny import assert_same_run, record_of, tiny_recipe
 
@@ -139,7 +139,7 @@ def test_a_run_keeps_its_date_on_a_later_day_with_no_cache(tmp_path, replies, mo
     template = "{{ strftime_now('%d') }}{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
 
     def run_on(today, name, cache, **overrides):
-        monkeypatch.setattr(day, "date", type("Date", (date,), {"today": lambda: date(2025, 1, today)}))
+        monkeypatch.setattr(choice, "date", type("Date", (date,), {"today": lambda: date(2025, 1, today)}))
         monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / cache))
         train(tiny_recipe(tmp_path / name, replies, data__chat__template=template, **overrides))
         return tmp_path / name

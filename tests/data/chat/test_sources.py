@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from samestep.data.chat import encoding, holdout, stdlib_qa
+from samestep.data.chat import encoding, packing, stdlib_qa
 from samestep.errors import InputError
 
 
@@ -66,7 +66,7 @@ def test_a_file_that_yields_nothing_is_refused_among_good_ones(chat, jsonl, said
 
 
 def test_validation_is_each_sources_tail_less_what_training_has(chat, jsonl, monkeypatch):
-    monkeypatch.setattr(holdout, "WINDOW", 7)
+    monkeypatch.setattr(packing, "WINDOW", 7)
     first = jsonl(numbered([*range(36), 36, 5, 100, 37]), "first.jsonl")
     opened = chat([first, jsonl(numbered(range(100, 120)), "second.jsonl")], val_fraction=0.1)
 

@@ -16,7 +16,7 @@ import pytest
 
 from samestep import InputError
 from samestep.data import progress, workers
-from samestep.data.prepare import batches, parts, prepare, readers, writing
+from samestep.data.prepare import parts, prepare, readers, writing
 from samestep.data.reading.hub import REQUEST_BYTES
 from samestep.data.tokenizers import load_tokenizer
 from tests.data.prepare.stand_in import PREPARE, parquet, serving
@@ -31,7 +31,7 @@ FLAGS = ["--val-tokens=100", "--shard-tokens=800"]
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 150)
+    monkeypatch.setattr(parts, "BATCH_CHARACTERS", 150)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_SAVES", 0)
     shutil.copytree(FIXTURE / "text", "text")
 

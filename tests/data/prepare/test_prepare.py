@@ -13,7 +13,7 @@ from samestep import InputError, load_recipe
 from samestep.cli import main
 from samestep.data import progress, workers
 from samestep.data.corpus import open_corpus
-from samestep.data.prepare import batches, prepare
+from samestep.data.prepare import parts, prepare
 from samestep.data.tokenizers import load_tokenizer
 
 DOCUMENTS = [f"Document {number}: café. " * (number % 40 + 1) for number in range(200)]
@@ -22,7 +22,7 @@ DOCUMENTS = [f"Document {number}: café. " * (number % 40 + 1) for number in ran
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 5000)
+    monkeypatch.setattr(parts, "BATCH_CHARACTERS", 5000)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_SAVES", 0)
     jsonl("a.jsonl", DOCUMENTS)
 
