@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from samestep.data.chat.encoding import Example
-from samestep.data.fingerprints import file_fact, fingerprint_of
+from samestep.data.fingerprints import fingerprint_of
 from samestep.data.locking import locked
-from samestep.data.reading import content_hash
+from samestep.data.reading import content_hash, remembered_hash
 from samestep.data.rows import Ids
 from samestep.errors import InputError
 from samestep.files import cache_folder, replacing, require_writable, write_json
@@ -68,8 +67,7 @@ def _whole(folder: Path) -> Entry | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         index = json.loads((folder / _INDEX).read_bytes())
         if index["check"] == fingerprint_of(folder.name, index["hashes"], index["facts"]) and all(
-            file_fact(folder / name, "hash", partial(content_hash, folder / name)) == digest
-            for name, digest in index["hashes"].items()
+            remembered_hash(folder / name) == digest for name, digest in index["hashes"].items()
         ):
             return Entry(folder, index["facts"])
     return None

@@ -39,20 +39,12 @@ class Piece:
     is_number: bool = False  # then one tag stands in its place
 
 
-@dataclass(frozen=True)
-class Tagged:
-    """A text that held tags, without them."""
-
-    text: str
-    places: Mapping[int, list[tuple[int, bool]]]  # by piece: where each tag was, and whether it closes
-
-
 def tag(number: int, *, closes: bool) -> str:
     return f"{_PREFIX}{number:07d}{closes:d}"
 
 
-def untagged(text: str, numbers: Mapping[int, str]) -> Tagged:
-    """`numbers` has the text that some of the tags stand for."""
+def untagged(text: str, numbers: Mapping[int, str]) -> tuple[str, dict[int, list[tuple[int, bool]]]]:
+    """The text, and by piece where each tag was and whether it closes. Some tags stand for `numbers`."""
     first, *rest = _TAG.split(text)
     parts, length = [first], len(first)
     places: dict[int, list[tuple[int, bool]]] = {}
@@ -60,7 +52,7 @@ def untagged(text: str, numbers: Mapping[int, str]) -> Tagged:
         places.setdefault(number, []).append((length, closes == "1"))
         parts.append(numbers.get(number, "") + following)
         length += len(parts[-1])
-    return Tagged("".join(parts), places)
+    return "".join(parts), places
 
 
 def trace(
@@ -74,12 +66,13 @@ def trace(
     messages = [tagger.message(index, message) for index, message in enumerate(conversation.messages)]
     probe = template.probe(messages, *map(tagger.tool, conversation.tools))
     pieces = tagger.pieces
-    found = untagged(probe, {number: piece.text for number, piece in enumerate(pieces) if piece.is_number})
+    numbers = {number: piece.text for number, piece in enumerate(pieces) if piece.is_number}
+    plain, tags = untagged(probe, numbers)
 
     spans = {reply.message: reply for reply in replies}
     for number, piece in enumerate(pieces):
-        own, places = spans.get(piece.message), found.places.get(number, [])  # type: ignore[arg-type]
-        if found.text != text:  # the template acts on what the tags changed, so only the words are left
+        own, places = spans.get(piece.message), tags.get(number, [])  # type: ignore[arg-type]
+        if plain != text:  # the template acts on what the tags changed, so only the words are left
             written = text[own.start : own.end] if own else text
             yield piece, _by_its_words(piece, written, places if probe else None, is_trained=bool(own))
             continue

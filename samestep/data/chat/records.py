@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,16 +13,16 @@ from samestep.data.chat.conversation import MESSAGE_FIELDS, Dialogue, Dropped, M
 from samestep.data.chat.encoding import Example, ExampleEncoder
 from samestep.data.chat.meaning import meaning_of
 from samestep.data.chat.shapes import STANDARD_FIELDS, conversations_in
-from samestep.data.fingerprints import file_fact, fingerprint_of
+from samestep.data.fingerprints import fingerprint_of
 from samestep.data.progress import progress
 from samestep.data.reading import (
     MalformedRecord,
     Record,
-    content_hash,
     field_name,
     hub_identity,
     hub_records,
     read_records,
+    remembered_hash,
 )
 from samestep.errors import InputError, suggestion
 
@@ -88,9 +87,7 @@ class Records:
     def examples(self, encoder: ExampleEncoder) -> tuple[Examples, list[str]]:
         """The examples, and phrases that count what was changed or left out."""
         # A file's suffixes say how its bytes are read.
-        files = [
-            (file_fact(path, "hash", partial(content_hash, path)), path.suffixes[-2:]) for path in self._files
-        ]
+        files = [(remembered_hash(path), path.suffixes[-2:]) for path in self._files]
         content = files or hub_identity(self._source)
         settings = self._names, self._source.encoding, self._skip_malformed, self._ignored
         key = fingerprint_of("examples", content, encoder.fingerprint, *settings)

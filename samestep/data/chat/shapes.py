@@ -1,4 +1,4 @@
-"""The shapes of instruction records. A shape is one function and one entry in `SHAPES`."""
+"""The shapes of instruction records. A shape is one entry in `SHAPES`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -58,14 +58,6 @@ class Fields:
 _MessageLists = list[list[Message]]
 
 
-def _openai(record: Fields) -> _MessageLists:
-    return [record.messages("messages")]
-
-
-def _sharegpt(record: Fields) -> _MessageLists:
-    return [record.messages("conversations")]
-
-
 def _self_instruct(record: Fields) -> _MessageLists:
     return [
         _exchange(paragraphs(record.text("instruction"), instance.text("input")), instance.text("output"))
@@ -80,32 +72,16 @@ def _alpaca(record: Fields) -> _MessageLists:
     return [_instructed(record, "output")]
 
 
-def _instruct_to_code(record: Fields) -> _MessageLists:
-    return [_instructed(record, "answer")]
-
-
-def _dolly(record: Fields) -> _MessageLists:
-    return [_instructed(record, "response")]
-
-
-def _prompt_completion(record: Fields) -> _MessageLists:
-    return [_prompted(record, "completion")]
-
-
-def _prompt_response(record: Fields) -> _MessageLists:
-    return [_prompted(record, "response")]
-
-
 # The fields that mark each shape. The first match decides.
 SHAPES: dict[tuple[str, ...], Callable[[Fields], _MessageLists]] = {
-    ("messages",): _openai,
-    ("conversations",): _sharegpt,
+    ("messages",): lambda record: [record.messages("messages")],
+    ("conversations",): lambda record: [record.messages("conversations")],  # ShareGPT
     ("instruction", "instances"): _self_instruct,
     ("instruction", "output"): _alpaca,
-    ("instruction", "answer"): _instruct_to_code,
-    ("instruction", "response"): _dolly,
-    ("prompt", "completion"): _prompt_completion,
-    ("prompt", "response"): _prompt_response,
+    ("instruction", "answer"): lambda record: [_instructed(record, "answer")],  # Instruct-to-Code
+    ("instruction", "response"): lambda record: [_instructed(record, "response")],  # Dolly
+    ("prompt", "completion"): lambda record: [_prompted(record, "completion")],
+    ("prompt", "response"): lambda record: [_prompted(record, "response")],
 }
 _OPTIONAL_FIELDS = ("input", "context", "history", "system", "tools", "functions")
 STANDARD_FIELDS = (

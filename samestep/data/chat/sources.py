@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from samestep.config.data import Data, Source
@@ -80,9 +81,7 @@ def rows_as_released(recipe: Recipe, tokenizer: Tokenizer) -> RowStream:
 
 def _parts(data: Data, encoder: ExampleEncoder, notes: list[str]) -> tuple[list[_Subset], list[_Subset]]:
     """What trains, and what validates."""
-
-    def records(source: Source, files: Sequence[Path]) -> Records:
-        return Records(source, files, data.chat)
+    records = partial(Records, settings=data.chat)
 
     def whole(name: str, found: Records) -> _Subset:
         examples, counts = found.examples(encoder)

@@ -9,8 +9,8 @@ from typing import Any
 
 from samestep.config.data import Source, known_encoding
 from samestep.console import say
-from samestep.data.fingerprints import file_fact, files_fact, fingerprint_of, stamp_of
-from samestep.data.reading import content_hash, hub_documents, hub_identity, read_documents
+from samestep.data.fingerprints import files_fact, fingerprint_of, stamp_of
+from samestep.data.reading import hub_documents, hub_identity, read_documents, remembered_hash
 from samestep.data.shards.manifest import InputEntry
 from samestep.data.splits import document_splits
 from samestep.errors import InputError
@@ -35,7 +35,7 @@ class Input:
         if (
             isinstance(self.origin, Path)
             and stamp_of(self.origin) != self.stamp
-            and _hash(self.origin) != self.entry.hash
+            and remembered_hash(self.origin) != self.entry.hash
         ):
             raise InputError(f"{self.origin}: changed while it was being read. Run again once it is whole.")
 
@@ -77,21 +77,14 @@ def inputs_of(source: Source, files: Sequence[Path] = ()) -> list[Input]:
         entry = InputEntry(name=name, hash=identity, bytes=None, split="train", **reading)
         return [Input(entry, source)]
 
-    def hashes() -> list[str]:
-        return [_hash(path) for path in files]
-
     inputs = []
     stamps = [stamp_of(path) for path in files]
-    digests = files_fact(files, "hashes", hashes)
+    digests = files_fact(files, "hashes", lambda: list(map(remembered_hash, files)))
     for path, stamp, digest, split in zip(files, stamps, digests, document_splits(files), strict=True):
         if split != "test":
             entry = InputEntry(name=_name(path), hash=digest, bytes=stamp[0], split=split, **reading)
             inputs.append(Input(entry, path, stamp))
     return inputs
-
-
-def _hash(path: Path) -> str:
-    return file_fact(path, "hash", lambda: content_hash(path))
 
 
 def _name(path: Path) -> str:

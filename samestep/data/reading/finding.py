@@ -1,6 +1,7 @@
 """From a file, folder or glob to files, in an order that is the same on every machine."""
 
 import glob
+import hashlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from samestep.data.fingerprints import file_fact
 from samestep.data.reading.formats import holds_records
 from samestep.errors import InputError, suggestion
 from samestep.files import user_path
@@ -42,14 +44,16 @@ def find_files(path: str | os.PathLike[str]) -> list[Path]:
 
 def content_hash(path: str | os.PathLike[str]) -> str:
     """A digest of a file's bytes."""
-    digest = xxhash.xxh3_128()
     try:
         with Path(path).open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    return digest.hexdigest()
+
+
+def remembered_hash(path: Path) -> str:
+    """`content_hash`, for which a file is read again only after it is touched."""
+    return file_fact(path, "hash", lambda: content_hash(path))
 
 
 def _matches(named: Path) -> list[Path]:
