@@ -2,8 +2,8 @@
 
 The workers are fresh interpreters that run this module, joined to their parent by pipes alone. Forking is
 unsafe once a process has threads or CUDA, and `multiprocessing`'s other ways run the caller's script again.
-A worker ends when its pipe closes, so none outlives a parent that was killed. Each worker imports what
-this module does, so that is kept light.
+A worker ends when its pipe closes, so none outlives a parent that was killed, as loky's do. Each worker
+imports what this module does, so that is kept light.
 """
 
 import os

@@ -76,6 +76,7 @@ def test_shards_hold_each_document_after_a_separator():
 
 
 def test_the_count_of_workers_changes_no_byte():
+    Path("tokenize.py").write_text("raise SystemExit('a worker ran a file of the working folder')")
     prepare("a.jsonl", "one", tokenizer="bytes", workers=1)
     prepare("a.jsonl", "two", tokenizer="bytes", workers=2)
     assert contents("one") == contents("two")
