@@ -46,7 +46,7 @@ def content_hash(path: str | os.PathLike[str]) -> str:
     """A digest of a file's bytes."""
     try:
         with Path(path).open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
 
