@@ -22,7 +22,7 @@ _KINDS = {
 }
 
 
-class _Record(dict[str, Any]):
+class _RunRecord(dict[str, Any]):
     """Each command needs other keys, so one that is missing is refused only when it is asked for."""
 
     def __init__(self, values: dict[str, Any], path: Path) -> None:
@@ -77,8 +77,8 @@ class RunFolder:
         ):
             raise InputError(f"{self.record_file}: damaged, with no valid `{key}`.")
         if "identity" in record:
-            record["identity"] = _Record(record["identity"], self.record_file)
-        return _Record(record, self.record_file)
+            record["identity"] = _RunRecord(record["identity"], self.record_file)
+        return _RunRecord(record, self.record_file)
 
     def recipe(self) -> Recipe:
         recipe = load_recipe(self.record()["recipe"])

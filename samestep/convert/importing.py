@@ -10,8 +10,7 @@ from transformers import PreTrainedConfig
 from samestep.checkpoint.portable import make_portable
 from samestep.checkpoint.tensor_files import follow_umask
 from samestep.console import say
-from samestep.convert.configured import as_configured
-from samestep.convert.matching import empty_model
+from samestep.convert.matching import as_configured, empty_model
 from samestep.convert.nanogpt import Gelu, as_gpt2
 from samestep.convert.saved import Tensors, read_saved
 from samestep.convert.vocabulary import find_tokenizer

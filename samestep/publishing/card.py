@@ -1,5 +1,7 @@
 """The model card: how a model was trained, on what, and how well it does."""
 
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,22 @@ from samestep.config import Recipe
 from samestep.config.data import Source
 from samestep.console import warn
 from samestep.errors import first_line
-from samestep.publishing.markdown import block, code, table
-from samestep.publishing.privacy import is_hub_id, last_name, public_settings, without_folders, without_tokens
+from samestep.publishing.privacy import (
+    is_hub_id,
+    last_name,
+    local_paths,
+    public_line,
+    public_name,
+    public_recipe,
+    without_folders,
+    without_tokens,
+)
 
 CARD = "README.md"
 CURVE = "loss.png"
 
 _SCORES = ("val_loss", "val_perplexity", "hellaswag/")
-_NOT_THE_EXPERIMENT = {"run_dir", "hub", "wandb", "tensorboard"}
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def write_card(
@@ -34,8 +44,8 @@ def write_card(
     `repo_id` and `revision` say where the model is going, for the card's title and example.
     """
     record, recipe = run.record(), run.recipe()
-    paths = _local_paths(recipe, run)
-    lines = [_public_line(line, paths) for line in run.metrics() if step is None or line["step"] <= step]
+    paths = local_paths(recipe, run)
+    lines = [public_line(line, paths) for line in run.metrics() if step is None or line["step"] <= step]
     if step is None:
         step = lines[-1]["step"] if lines else 0
     name = repo_id or recipe.hub.repo_id or last_name(str(run.path.absolute()))
@@ -52,7 +62,7 @@ def write_card(
         *_data(recipe, [without_folders(note, paths) for note in record.get("data_notes", [])]),
         "## Recipe",
         "Local files and folders are given by their last name only.",
-        block(_yaml(_public_recipe(recipe, run)), "yaml"),
+        block(_yaml(public_recipe(recipe, run)), "yaml"),
         *_versions(record.get("versions", {})),
     ]
     (folder / CARD).write_text(without_tokens("\n\n".join(paragraphs)) + "\n", encoding="utf-8")
@@ -75,7 +85,7 @@ def _front_matter(recipe: Recipe, run: RunFolder) -> str:
 def _summary(recipe: Recipe, run: RunFolder, step: int, lines: list[Line]) -> list[str]:
     record = run.record()
     if recipe.model.pretrained:
-        base = code(_public_name(recipe.model.pretrained, run))
+        base = code(public_name(recipe.model.pretrained, run))
         origin = f"Tuned from {base}, by the {code(recipe.tuning.method)} method,"
     else:
         origin = f"A {code(recipe.model.arch)} model, trained from scratch"
@@ -120,7 +130,7 @@ def _number(value: float | None) -> str:
 
 
 def _curve(name: str, lines: list[Line], out: Path) -> list[str]:
-    from samestep.publishing.plot_figure import Series, render
+    from samestep.publishing.figure import Series, render
 
     if not any("loss" in line for line in lines):
         return []
@@ -174,46 +184,32 @@ def _versions(versions: dict[str, str]) -> list[str]:
     return [f"Versions: {', '.join(named)}."] if named else []
 
 
-def _local_paths(recipe: Recipe, run: RunFolder) -> list[str]:
-    names = [
-        name for name in (recipe.tokenizer, recipe.model.pretrained) if name and not is_hub_id(name, run)
-    ]
-    sources = [source.path for source in (*recipe.data.train, *recipe.data.val) if source.path]
-    return [str(run.path), recipe.run_dir, *names, *sources]
-
-
-def _public_line(line: Line, paths: list[str]) -> Line:
-    """A validation source without a name of its own may be known by its path."""
-    return {_public_key(key, paths) if "/" in key else key: value for key, value in line.items()}
-
-
-def _public_key(key: str, paths: list[str]) -> str:
-    score, _, source = key.partition("/")
-    return f"{score}/{without_folders(source, paths)}" if "/" in source else key
-
-
-def _public_name(name: str, run: RunFolder) -> str:
-    return name if is_hub_id(name, run) else last_name(name)
-
-
-def _public_recipe(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
-    tree = recipe.model_dump(mode="json", exclude=_NOT_THE_EXPERIMENT, exclude_none=True)
-    tree["model"]["config"] = public_settings(tree["model"]["config"], run)
-    tree["optim"].setdefault("clip", None)  # left out, it would mean the default
-    sources = [*tree["data"]["train"], *tree["data"]["val"]]
-
-    for section, key in [(tree, "tokenizer"), (tree["model"], "pretrained"), *((s, "hub") for s in sources)]:
-        if key in section:
-            section[key] = _public_name(section[key], run)
-    for section, key in [(tree["eval"], "hellaswag"), *((source, "path") for source in sources)]:
-        if isinstance(section.get(key), str):
-            section[key] = last_name(section[key])
-
-    chat = tree["data"]["chat"]
-    if "template" in chat and "{" not in chat["template"]:
-        chat["template"] = _public_name(chat["template"], run)
-    return tree
-
-
 def _yaml(tree: dict[str, Any]) -> str:
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=100)
+
+
+def code(text: str) -> str:
+    """A code span, on one line. Code is the one place where no renderer reads a user's text as markup."""
+    text = " ".join(_printable(text).split())
+    ticks = _more_backticks_than(text, at_least=1)
+    return f"{ticks} {text} {ticks}" if "`" in text or not text else f"{ticks}{text}{ticks}"
+
+
+def block(text: str, language: str = "text") -> str:
+    fence = _more_backticks_than(text, at_least=3)
+    lines = _printable(text).removesuffix("\n")
+    return f"{fence}{language}\n{lines}\n{fence}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    # A bar ends a cell even inside code, and renderers disagree on how to escape one after a backslash.
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "¦") for cell in line) + " |" for line in lines)
+
+
+def _printable(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+def _more_backticks_than(text: str, *, at_least: int) -> str:
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -24,7 +24,7 @@ def plot(
     A run may still be training. `out` defaults to a single run's `loss.png`, or else to `runs.png`; its
     suffix chooses the format. `x="time"` is the time spent training, without evaluations and pauses.
     """
-    from samestep.publishing.plot_figure import Series, render
+    from samestep.publishing.figure import Series, render
 
     if x not in X_KEYS:
         raise InputError(f"x: should be step, tokens or time, not {x!r}.")

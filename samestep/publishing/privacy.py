@@ -6,7 +6,9 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
+from samestep.checkpoint.journal import Line
 from samestep.checkpoint.run_folder import RunFolder
+from samestep.config import Recipe
 from samestep.files import cache_folder, user_path
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -14,6 +16,7 @@ _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _WORD_START = r"(?<![^\s\"'`(\[=,])"
 _FOLDERS_OF_A_PATH = re.compile(_WORD_START + r"(?:(?:~|\.\.?)/(?:[^\s/]+/)*|/(?:[^\s/]+/)+)(?=[^\s/])")
 
+_NOT_THE_EXPERIMENT = {"run_dir", "hub", "wandb", "tensorboard"}
 _CREDENTIAL_KEYS = {"token", "use_auth_token", "hf_token", "hub_token"}
 _PATH_KEY = re.compile(r"(^|_)(path|file|dir|folder)$")
 _VOCABULARY_KEY = re.compile(r"_tokens?(_decoder)?$|^chat_template$")
@@ -51,6 +54,47 @@ def without_folders(text: str, paths: list[str]) -> str:
     starts = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))
     text = re.sub(rf"{_WORD_START}(?:{starts})/(?:[^\s/]+/)*(?=[^\s/])", "", text)
     return _FOLDERS_OF_A_PATH.sub("", text)
+
+
+def local_paths(recipe: Recipe, run: RunFolder) -> list[str]:
+    names = [
+        name for name in (recipe.tokenizer, recipe.model.pretrained) if name and not is_hub_id(name, run)
+    ]
+    sources = [source.path for source in (*recipe.data.train, *recipe.data.val) if source.path]
+    return [str(run.path), recipe.run_dir, *names, *sources]
+
+
+def public_line(line: Line, paths: list[str]) -> Line:
+    """A validation source without a name of its own may be known by its path."""
+    return {_public_key(key, paths) if "/" in key else key: value for key, value in line.items()}
+
+
+def _public_key(key: str, paths: list[str]) -> str:
+    score, _, source = key.partition("/")
+    return f"{score}/{without_folders(source, paths)}" if "/" in source else key
+
+
+def public_name(name: str, run: RunFolder) -> str:
+    return name if is_hub_id(name, run) else last_name(name)
+
+
+def public_recipe(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
+    tree = recipe.model_dump(mode="json", exclude=_NOT_THE_EXPERIMENT, exclude_none=True)
+    tree["model"]["config"] = public_settings(tree["model"]["config"], run)
+    tree["optim"].setdefault("clip", None)  # left out, it would mean the default
+    sources = [*tree["data"]["train"], *tree["data"]["val"]]
+
+    for section, key in [(tree, "tokenizer"), (tree["model"], "pretrained"), *((s, "hub") for s in sources)]:
+        if key in section:
+            section[key] = public_name(section[key], run)
+    for section, key in [(tree["eval"], "hellaswag"), *((source, "path") for source in sources)]:
+        if isinstance(section.get(key), str):
+            section[key] = last_name(section[key])
+
+    chat = tree["data"]["chat"]
+    if "template" in chat and "{" not in chat["template"]:
+        chat["template"] = public_name(chat["template"], run)
+    return tree
 
 
 def public_settings(settings: Any, run: RunFolder) -> Any:

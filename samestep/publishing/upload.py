@@ -6,11 +6,10 @@ upload, and answers each with a JSON line.
 
 import json
 import os
-import queue
 import re
 import sys
 import tempfile
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,7 @@ from samestep.errors import InputError, first_line
 from samestep.publishing.card import write_card
 from samestep.publishing.connection import Connection, HubError
 from samestep.publishing.privacy import public_content
-from samestep.publishing.pruning import prune, signature
-from samestep.publishing.repository import commit_model, is_model_file, open_repository
+from samestep.publishing.repository import commit_model, is_model_file, open_repository, prune, signature
 
 Files = dict[str, Path | bytes]
 
@@ -108,24 +106,16 @@ def _keep_newest(hub: Connection, run_id: str, keep: int, step: int) -> str:
     return ""
 
 
-def _serve() -> None:
-    answers, sys.stdout = sys.stdout, sys.stderr
-    requests: queue.Queue[str] = queue.Queue()
-
-    def listen() -> None:
-        for line in sys.stdin:
-            requests.put(line)
-        os._exit(0)  # the trainer has ended, perhaps killed, and an upload must not outlive it
-
-    threading.Thread(target=listen, daemon=True).start()
-    while True:
-        job = json.loads(requests.get())
-        try:
-            answer = _answer(job)
-        except Exception as error:
-            answer = {"error": first_line(error)}
-        print("\n" + json.dumps(answer), file=answers, flush=True)
+def _reply(request: str) -> None:
+    try:
+        answer = _answer(json.loads(request))
+    except Exception as error:
+        answer = {"error": first_line(error)}
+    print("\n" + json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":
-    _serve()
+    worker = ThreadPoolExecutor(1)
+    for line in sys.stdin:
+        worker.submit(_reply, line)
+    os._exit(0)  # the trainer has ended, perhaps killed, and an upload must not outlive it

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,7 @@ _LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "ACCELERATE_",
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Upload:
     revision: str
     checkpoint: Path | None = None  # the run's own folder; None for the final model
     size: int = 0
@@ -51,8 +52,8 @@ class Uploader:
         self._run = run
         self._held = run.path / ".uploads"
         self._lock = threading.Lock()
-        self._waiting: list[_Job] = []
-        self._thread: threading.Thread | None = None
+        self._waiting: list[_Upload] = []
+        self._worker = ThreadPoolExecutor(1, "samestep-upload")
         self._process: subprocess.Popen[str] | None = None
         self._closed = False
         self._warned = {""}
@@ -68,29 +69,27 @@ class Uploader:
         """If it is due, push a checkpoint to a branch of its name. The folder may then be deleted at once."""
         previous, self._previous = self._previous, int(folder.name.removeprefix("step-"))
         if is_due(self._hub, self._previous, previous):
-            self._add(_Job(folder.name, folder))
+            self._add(_Upload(folder.name, folder))
 
     def final(self) -> None:
         """Push the run's `model/` to main, ahead of any checkpoint that waits."""
-        self._add(_Job("main"))
+        self._add(_Upload("main"))
 
     def close(self, *, wait: bool) -> None:
         """Finish the uploads, or give them up at once and say how to make them later."""
         try:
-            if wait and (thread := self._thread):
+            if wait and (self._waiting or self._process):
                 say(f"Waiting for uploads to {self._hub.repo_id}.")
-                thread.join()
+            self._worker.shutdown(wait)
         finally:
             with self._lock:
                 self._closed = True
-                thread = self._thread
-                if self._process:
-                    self._process.kill()
-            if thread:
-                thread.join(timeout=2)
+                if process := self._process:
+                    process.kill()
+            self._worker.shutdown()
             shutil.rmtree(self._held, ignore_errors=True)
 
-    def _add(self, job: _Job) -> None:
+    def _add(self, job: _Upload) -> None:
         if not self._hub.repo_id or self._closed:
             return
         try:
@@ -98,22 +97,19 @@ class Uploader:
             if job.checkpoint:
                 if (self._held / job.revision).exists():
                     return  # already on its way
-                job = _Job(job.revision, job.checkpoint, _hold(job.checkpoint, self._held / job.revision))
+                job = _Upload(job.revision, job.checkpoint, _hold(job.checkpoint, self._held / job.revision))
 
             with self._lock:
                 self._waiting.insert(len(self._waiting) if job.checkpoint else 0, job)
                 dropped = self._trim_backlog()
-                if not self._thread:
-                    thread = threading.Thread(target=self._work, name="samestep-upload", daemon=True)
-                    thread.start()
-                    self._thread = thread
+            self._worker.submit(self._push_next)
         except Exception as error:
             self._give_up(job, first_line(error))
             return
         for late in dropped:
             self._give_up(late, "uploads are slower than checkpoints")
 
-    def _trim_backlog(self) -> list[_Job]:
+    def _trim_backlog(self) -> list[_Upload]:
         """Drop the oldest of the waiting checkpoints that take disk space for the upload's sake alone."""
         backlog = [job for job in self._waiting if job.rotated_away]
         dropped = []
@@ -122,26 +118,26 @@ class Uploader:
             self._waiting.remove(dropped[-1])
         return dropped
 
-    def _work(self) -> None:
-        while job := self._next():
-            try:
-                url = self._upload(job)
-            except Exception as error:
-                self._give_up(job, "the run has stopped" if self._closed else first_line(error))
-            else:
-                self._release(job)
-                say(f"Pushed {job.name} to {url}")
-
-    def _next(self) -> _Job | None:
+    def _push_next(self) -> None:
         with self._lock:
-            if self._waiting:
-                return self._waiting.pop(0)
-            # The next checkpoint may be hours away, so give the process's memory back.
-            idle, self._process, self._thread = self._process, None, None
-        _end(idle)
-        return None
+            if not self._waiting:  # it was dropped
+                return
+            job = self._waiting.pop(0)
+        try:
+            say(f"Pushed {job.name} to {self._upload(job)}")
+            self._release(job)
+        except Exception as error:
+            self._give_up(job, "the run has stopped" if self._closed else first_line(error))
+        if not self._waiting:  # the next checkpoint may be hours away, so give the process's memory back
+            self._end_process()
 
-    def _upload(self, job: _Job) -> str:
+    def _end_process(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+    def _upload(self, job: _Upload) -> str:
         with self._lock:
             if self._closed:
                 raise InterruptedError
@@ -167,14 +163,12 @@ class Uploader:
             if line.startswith('{"error"'):
                 raise ConnectionError(json.loads(line)["error"])
 
-        with self._lock:
-            self._process = None
-        _end(process)
+        self._end_process()
         for unfinished in self._held.glob(".upload-*"):
             shutil.rmtree(unfinished, ignore_errors=True)
         raise ChildProcessError(f"the uploading process ended with status {process.returncode}")
 
-    def _give_up(self, job: _Job, reason: str) -> None:
+    def _give_up(self, job: _Upload, reason: str) -> None:
         words = ["samestep", "push", str(self._run.path), self._hub.repo_id or ""]
         if job.checkpoint:
             words += ["--step", job.revision.removeprefix("step-").lstrip("0") or "0"]
@@ -182,7 +176,7 @@ class Uploader:
         warn(f"{job.name} was not pushed: {reason.rstrip('.')}.{later}")
         self._release(job)
 
-    def _release(self, job: _Job) -> None:
+    def _release(self, job: _Upload) -> None:
         shutil.rmtree(self._held / job.revision, ignore_errors=True)
 
 
@@ -217,9 +211,3 @@ def _start_process() -> subprocess.Popen[str]:
         env=environment,
         start_new_session=True,  # Ctrl-C is for the trainer, which decides what becomes of the uploads
     )
-
-
-def _end(process: subprocess.Popen[str] | None) -> None:
-    if process:
-        with suppress(BrokenPipeError), process:
-            process.kill()

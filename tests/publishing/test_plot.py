@@ -8,9 +8,9 @@ from PIL import Image
 
 from samestep import InputError
 from samestep.cli import main
-from samestep.publishing import plot_figure
+from samestep.publishing import figure as plot_figure
+from samestep.publishing.figure import Curve, outline, trend
 from samestep.publishing.plot import plot
-from samestep.publishing.plot_curves import Curve, outline, trend
 
 
 def lines(steps, **evaluated):

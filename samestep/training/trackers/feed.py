@@ -3,8 +3,8 @@
 import json
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -46,8 +46,7 @@ class Sink(Protocol):
         """End whatever is left of it, even while another method is stuck."""
 
 
-@dataclass(frozen=True)
-class _Update:
+class _Update(NamedTuple):
     step: int
     line: dict[str, Any] | None = None
     samples: Sequence[SampleRow] = ()
@@ -60,12 +59,10 @@ class Feed:
         self._sink = sink
         self._progress_file = sink.folder / "progress.json"
         self._updates: SimpleQueue[_Update | None] = SimpleQueue()
-        self._run_failed = False
-        self._abandoned = False
+        self._run_failed = self._abandoned = False
 
         # Read here, since the loop appends to these files as soon as this returns.
-        self._history = _history(run)
-        self._thread = threading.Thread(target=self._work, name=sink.name, daemon=True)
+        self._thread = threading.Thread(target=self._work, args=[_history(run)], name=sink.name, daemon=True)
         self._thread.start()
 
     def log(self, line: dict[str, Any]) -> None:
@@ -88,9 +85,9 @@ class Feed:
         if self._thread.is_alive():
             self._updates.put(update)
 
-    def _work(self) -> None:
+    def _work(self, history: list[_Update]) -> None:
         try:
-            self._follow()
+            self._follow(history)
         except Exception as error:
             self._abandon(first_line(error))
 
@@ -102,14 +99,16 @@ class Feed:
                 "step, and a resumed run sends those that are missing."
             )
 
-    def _follow(self) -> None:
-        last_trained = self._history[-1].step if self._history else NO_STEP
+    def _follow(self, history: list[_Update]) -> None:
+        last_trained = history[-1].step if history else NO_STEP
         step = min(self._sink.start(min(self._read_progress(), last_trained)), last_trained)
         self._write_progress(step)
 
-        samples = [row for update in self._history if update.step <= step for row in update.samples]
+        samples = [row for update in history if update.step <= step for row in update.samples]
         settling, since = step, time.monotonic()
-        for update in self._after(step):
+        missing = iter([update for update in history if update.step > step])
+        history.clear()  # a long run's is large
+        for update in chain(missing, iter(self._updates.get, None)):
             if update.line:
                 step = update.step
                 self._sink.log(step, {key: value for key, value in update.line.items() if value is not None})
@@ -123,11 +122,6 @@ class Feed:
 
         self._sink.finish(failed=self._run_failed)
         self._write_progress(step)
-
-    def _after(self, step: int) -> Iterator[_Update]:
-        yield from (update for update in self._history if update.step > step)
-        self._history = []
-        yield from iter(self._updates.get, None)
 
     def _read_progress(self) -> int:
         try:

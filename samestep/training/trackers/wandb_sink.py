@@ -1,9 +1,14 @@
-"""Weights & Biases, through Accelerate's tracker."""
+"""Weights & Biases, through Accelerate's tracker. No other file uses the client, or its private names."""
 
 import os
 import shlex
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, ClassVar
+
+import psutil
 
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Recipe
@@ -11,10 +16,11 @@ from samestep.config.tracking import Wandb, sweep_trial
 from samestep.console import say, warn
 from samestep.errors import InputError, first_line
 from samestep.training.trackers.feed import NO_STEP, SampleRow
-from samestep.training.trackers.wandb_session import Session
 
 # Time to close the local log, on top of the time allowed for uploads.
 GRACE_SECONDS = 15.0
+TEARDOWN_SECONDS = 5.0
+SERVICE_NAME = "wandb-core"
 
 
 def wandb_is_on(section: Wandb) -> bool:
@@ -25,7 +31,7 @@ def wandb_is_on(section: Wandb) -> bool:
 def check_wandb(section: Wandb) -> None:
     import wandb
 
-    session = Session()
+    session = _Session()
     try:
         wandb.Settings(project=section.project, run_tags=section.tags)
         ready = (
@@ -96,7 +102,7 @@ class WandbSink:
                 "finish_timeout_raises": True,
             },
         )
-        self._session = Session(self.folder)
+        self._session = _Session(self.folder)
 
     def start(self, written: int) -> int:
         run = self._open()
@@ -153,3 +159,52 @@ class WandbSink:
         if step != self._step:
             self._step, self._row = step, max(step, self._row + 1)
         return self._row
+
+
+class _Session:
+    """Leaves the process as it found it. A service that the caller had started is used and left alone.
+
+    The client starts its service in a session of its own, out of reach of Ctrl-C, and the service ends by
+    itself if this process is killed.
+    """
+
+    def __init__(self, folder: Path | None = None) -> None:
+        import wandb
+
+        self._teardown = wandb.teardown
+        self._owned = "WANDB_SERVICE" not in os.environ
+
+        # Unless it is silent, `login` asks the server for a name to greet.
+        wanted = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+        if folder:  # these have no setting; unset, tables and logs pile up in the home folder
+            wanted |= {"WANDB_DATA_DIR": str(folder / "data"), "WANDB_CACHE_DIR": str(folder / "cache")}
+        self._variables = {name: value for name, value in wanted.items() if name not in os.environ}
+        os.environ.update(self._variables)
+
+    def stop_service(self) -> None:
+        """Ask the service to end, and kill it if it does not: the client would wait for ever at exit."""
+        if not self._owned:
+            return
+
+        asking = threading.Thread(target=self._ask_to_end, daemon=True)
+        asking.start()
+        try:
+            asking.join(TEARDOWN_SECONDS)
+        finally:
+            for child in psutil.Process().children():
+                with suppress(psutil.Error):
+                    if child.name() == SERVICE_NAME:
+                        child.kill()
+                        child.wait(TEARDOWN_SECONDS)
+            os.environ.pop("WANDB_SERVICE", None)  # or the next run would look for the dead service
+
+    def end(self) -> None:
+        try:
+            self.stop_service()
+        finally:
+            for name in self._variables:
+                os.environ.pop(name, None)
+
+    def _ask_to_end(self) -> None:
+        with suppress(Exception, SystemExit):  # it exits with the status of a service that died
+            self._teardown()

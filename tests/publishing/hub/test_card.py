@@ -6,8 +6,7 @@ from markdown_it import MarkdownIt
 from matplotlib.image import imread
 
 from samestep.config import load_recipe
-from samestep.publishing.card import write_card
-from samestep.publishing.markdown import block, code, table
+from samestep.publishing.card import block, code, table, write_card
 
 MARKDOWN = MarkdownIt("commonmark").enable("table")
 MARKUP = "```\n# Title\n<script>x()</script> ![a](b) [c](d) | `e` {{ f }}\n---\nlicense: mit"

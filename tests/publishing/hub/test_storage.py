@@ -10,8 +10,7 @@ from samestep import export, load_recipe, plan, push, train
 from samestep.cli import main
 from samestep.publishing import upload, uploader
 from samestep.publishing.connection import Connection
-from samestep.publishing.pruning import prune, signature
-from samestep.publishing.repository import commit_model, open_repository
+from samestep.publishing.repository import commit_model, open_repository, prune, signature
 from tests.launching import recipe_file
 from tests.tiny import record_of, tiny_recipe
 

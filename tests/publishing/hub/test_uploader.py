@@ -49,6 +49,7 @@ def test_a_checkpoint_outlives_its_rotation_and_the_final_model_goes_first(finis
 
     assert slow_uploads.sent == ["weights 1", "final", "weights 2", "weights 3"]
     assert not list(run.path.glob(".*"))
+    assert not [thread for thread in threading.enumerate() if "upload" in thread.name]
 
 
 def test_slow_uploads_do_not_fill_the_disk(finished_run, slow_uploads, monkeypatch, capsys):

@@ -154,6 +154,16 @@ def test_turned_on_late_it_gets_every_earlier_step(run):
     assert [line["step"] for line in log.metrics] == list(range(603))
 
 
+def test_the_client_s_private_names_are_where_they_were(run):
+    wandb.setup()
+    try:
+        assert wandb_sink._mode(load_recipe({}).wandb) == "offline"
+        assert wandb_sink.SERVICE_NAME in [child.name() for child in psutil.Process().children()]
+        assert "WANDB_SERVICE" in os.environ
+    finally:
+        wandb.teardown()
+
+
 def test_a_failed_run_is_marked_failed(run):
     trackers = run.start(ON)
     run.train(trackers, range(2))

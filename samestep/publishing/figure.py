@@ -1,8 +1,8 @@
-"""The panels of a plot. Figures are made without pyplot, so there is no window."""
+"""Lines of metrics, as curves that can be read at any length. Without pyplot, so there is no window."""
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
-
-from samestep.publishing.plot_curves import MIN_POINTS_TO_SMOOTH, Curve, ceiling, curve, outline, trend
+from numpy.typing import NDArray
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#ca8a04", "#db2777")
 DASHES = ("-", "--", ":", "-.")
@@ -21,6 +20,9 @@ MARKERS = "os^Dv<>P"
 INK, FAINT = "#374151", "#e5e7eb"
 MAX_MARKERS = 40
 NOISY = ("loss", "grad_norm")
+TREND_POINTS = 200
+MIN_POINTS_TO_SMOOTH = 100
+MAX_DRAWN_POINTS = 2000
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,15 @@ class Panel:
     title: str
     metrics: dict[str, str]  # key in the metrics -> name in the legend
     is_loss: bool = False
+
+
+@dataclass(frozen=True)
+class Curve:
+    x: NDArray[np.float64]
+    y: NDArray[np.float64]
+
+    def __len__(self) -> int:
+        return len(self.x)
 
 
 def render(runs: Sequence[Series], x_key: str, kind: str) -> bytes:
@@ -203,3 +214,40 @@ def _legend(owner: Axes | Figure, handles: Sequence[Line2D], labels: Sequence[st
     legend = owner.legend(handles, labels, labelcolor=INK, edgecolor="none", **options)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a name may hold dollar signs
+
+
+def curve(lines: Iterable[dict[str, Any]], x_key: str, y_key: str) -> Curve:
+    """The finite values of one metric. Nulls, and lines without it, are left out."""
+    pairs = [(line.get(x_key), line[y_key]) for line in lines if y_key in line]
+    points = np.array(pairs, dtype=np.float64).reshape(-1, 2)
+    x, y = points[np.isfinite(points).all(axis=1)].T
+    return Curve(x, y)
+
+
+def trend(raw: Curve) -> Curve:
+    """A centred running median. It does not lag as a moving average does, and a spike does not drag it."""
+    count = len(raw)
+    reach = max(4, count // TREND_POINTS)
+    centres = np.unique(np.linspace(0, count - 1, 3 * TREND_POINTS).round().astype(int))
+
+    # The window narrows at the start, where the loss falls fast, and is one-sided at the end.
+    reaches = np.minimum(reach, centres // 3)
+    medians = [np.median(raw.y[at - near : at + near + 1]) for at, near in zip(centres, reaches, strict=True)]
+    return Curve(raw.x[centres], np.array(medians))
+
+
+def outline(raw: Curve) -> Curve:
+    """Few enough points to draw quickly, with each stretch's lowest and highest, so no spike is lost."""
+    if len(raw) <= MAX_DRAWN_POINTS:
+        return raw
+    stretches = np.array_split(np.arange(len(raw)), MAX_DRAWN_POINTS // 2)
+    extremes = [stretch[pick(raw.y[stretch])] for stretch in stretches for pick in (np.argmin, np.argmax)]
+    kept = np.unique([0, *extremes, len(raw) - 1])
+    return Curve(raw.x[kept], raw.y[kept])
+
+
+def ceiling(curves: Sequence[Curve]) -> float:
+    """The top of a loss axis: a long run's first plunge and rare spikes must not flatten all the rest."""
+    lowest = min(float(each.y.min()) for each in curves)
+    usual = max(float(np.quantile(each.y[each.x >= 0.03 * each.x[-1]], 0.98)) for each in curves)
+    return usual + 0.5 * (usual - lowest)
