@@ -1,4 +1,4 @@
-"""Show rows of a recipe's first epoch, with the trained tokens marked, and the counts."""
+"""Show the first rows of a recipe or a run, or those of one step, with the trained tokens marked."""
 
 import argparse
 import json
@@ -19,19 +19,23 @@ _BRACKETS = "[[{}]]"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument("--rows", type=_count, default=3, metavar="N|all", help="how many rows (default: 3)")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--rows", type=_count, default=3, metavar="N|all", help="how many rows (default: 3)")
+    which.add_argument(
+        "--step", type=int, metavar="K", help="the rows of update K, from 1; RECIPE may be a run's folder"
+    )
     parser.add_argument(
         "--json", action="store_true", help="a line for each row, with input_ids, position_ids and targets"
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    from samestep.data.inspection import inspect
+    from samestep.planning.inspection import inspect
 
-    inspection = inspect(*recipe_and_overrides(args), rows=args.rows)
+    inspection = inspect(*recipe_and_overrides(args), rows=args.rows, step=args.step)
     if args.json:
         for row in inspection:
-            keys = "position", "source", "length", "input_ids", "position_ids", "targets"
+            keys = "position", "step", "source", "length", "input_ids", "position_ids", "targets"
             print(json.dumps({key: getattr(row, key) for key in keys}))
         for note in inspection.notes:
             say(note)
@@ -41,7 +45,10 @@ def run(args: argparse.Namespace) -> None:
     mark = _GREEN if coloured else _BRACKETS
     for row in inspection:
         _show(row, mark)
-    print(f"{inspection.rows:,} of {inspection.rows_per_epoch:,} rows. {mark.format('This')} is trained.")
+    shown = f"{inspection.rows:,} of {inspection.rows_per_epoch:,} rows"
+    if args.step or inspection.rows > inspection.rows_per_epoch:
+        shown = f"{inspection.rows:,} rows" + (f" in step {args.step}" if args.step else "")
+    print(f"{shown}. {mark.format('This')} is trained.")
     for note in inspection.notes:
         print(_printable(note))
 

@@ -18,7 +18,7 @@ from samestep.errors import InputError
 
 @dataclass(frozen=True)
 class Corpus:
-    """All the data of a run."""
+    """All the data of a run that has no phases, or of its first."""
 
     tokenizer: Tokenizer
     train: RowStream
@@ -58,8 +58,10 @@ def _text(recipe: Recipe) -> Corpus:
     stream, held_out, notes = open_text(recipe, train, val, tokenizer)
 
     stop_ids = () if tokenizer.separator is None else (tokenizer.separator,)
-    fingerprint = fingerprint_of("text", tokenizer.fingerprint, stream.fingerprint)
-    return Corpus(tokenizer, stream, held_out, False, stop_ids, fingerprint, notes)
+    fingerprint = fingerprint_of(
+        "isolated text" if recipe.data.packed else "text", tokenizer.fingerprint, stream.fingerprint
+    )
+    return Corpus(tokenizer, stream, held_out, recipe.data.packed, stop_ids, fingerprint, notes)
 
 
 def _chat(recipe: Recipe) -> Corpus:
@@ -95,4 +97,14 @@ def _tokenizer(recipe: Recipe, sources: Sequence[TextSource]) -> Tokenizer:
             "tokenizer: chars takes its alphabet from raw text, for a model trained from scratch. With "
             "shards, chat data or a pretrained model, leave `tokenizer` unset or choose another."
         )
-    return chars_tokenizer(alphabet_of([entry for source in sources for entry in source.inputs]))
+
+    # A later phase's new characters come last, so that adding it changes no earlier row.
+    letters = alphabet_of([entry for source in sources for entry in source.inputs])
+    for added in (phase.data.train for phase in recipe.phases if phase.data.train):
+        for source in added:
+            fetch_missing(source)
+        later, _ = find_sources(recipe.data.model_copy(update={"train": added, "val": []}))
+        if any(source.shards for source in later):
+            raise InputError("phases: tokenizer chars takes its alphabet from raw text, so not from shards.")
+        letters = letters + alphabet_of([entry for source in later for entry in source.inputs])
+    return chars_tokenizer(dict.fromkeys(letters))

@@ -10,12 +10,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep.data.rows import Ids
+from samestep.data.spans import Spans, spans_of, within
 
 BLOCK_ROWS = 128
 WINDOW_ROWS = 256 * BLOCK_ROWS
 
 _FEISTEL_ROUNDS = 8
+_BLOCKS_AT_ONCE = 1 << 16
 _Words = NDArray[np.uint64]
+
+
+def order(draws: Ids, rows: int, key: str | None) -> Ids:
+    """The row that each draw takes: shuffled by `key`, or for None as they are stored."""
+    return draws % rows if key is None else shuffled(draws, rows, key)
+
+
+def first_drawn(draws: int, rows: int, key: str | None) -> Spans:
+    """The rows that the first `draws` have taken from the epoch that they end in, found a block at a time."""
+    epoch, count = divmod(draws, rows)
+    if key is None:
+        return within(np.array([[0, count]]), 0, rows)
+
+    # The windows that are finished hold the first blocks, whatever the order within them.
+    finished = count - count % _window_rows(rows)
+    blocks = finished // BLOCK_ROWS
+    keys = _epoch_keys(key, np.array([epoch]))
+    spans = [
+        spans_of(shuffled(np.arange(finished, count) + epoch * rows, rows, key), 1),
+        spans_of(_stored(np.arange(blocks * BLOCK_ROWS, finished), rows, keys), 1),
+    ]
+    for first in range(0, blocks, _BLOCKS_AT_ONCE):
+        places = np.arange(first, min(first + _BLOCKS_AT_ONCE, blocks)) * BLOCK_ROWS
+        turned = spans_of(_stored(places, rows, keys), BLOCK_ROWS)
+        spans += [within(turned, 0, rows), within(turned - rows, 0, rows)]
+    return np.concatenate(spans)
 
 
 def shuffled(draws: Ids, rows: int, key: str) -> Ids:
@@ -26,26 +54,36 @@ def shuffled(draws: Ids, rows: int, key: str) -> Ids:
     A source no longer than a window is shuffled as a whole.
     """
     epoch, place = np.divmod(draws, rows)
-    base = np.frombuffer(hashlib.sha256(key.encode()).digest(), "<u8", count=1)
-    keys = _derived(base, epoch)
+    keys = _epoch_keys(key, epoch)
 
-    # Windows are of even size, since a short last one would hold few blocks.
-    windows = -(-rows // WINDOW_ROWS)
-    window_rows = -(-rows // windows)
+    window_rows = _window_rows(rows)
     window, slot = np.divmod(place, window_rows)
     first = window * window_rows
     place = first + _permuted(slot, np.minimum(window_rows, rows - first), _derived(keys, window + 2))
-    if windows == 1:
-        return place
+    return place if window_rows == rows else _stored(place, rows, keys)
 
-    block, within = np.divmod(place, BLOCK_ROWS)
+
+def _epoch_keys(key: str, epochs: Ids) -> _Words:
+    return _derived(np.frombuffer(hashlib.sha256(key.encode()).digest(), "<u8", count=1), epochs)
+
+
+def _window_rows(rows: int) -> int:
+    """Windows are of even size, since a short last one would hold few blocks."""
+    windows = -(-rows // WINDOW_ROWS)
+    return -(-rows // windows)
+
+
+def _stored(place: Ids, rows: int, keys: _Words) -> Ids:
+    """The row at each place among the shuffled blocks."""
+    keys = np.broadcast_to(keys, place.shape)
+    block, slot = np.divmod(place, BLOCK_ROWS)
     blocks = np.full_like(block, rows // BLOCK_ROWS)
     whole = block < blocks
     block[whole] = _permuted(block[whole], blocks[whole], _derived(keys[whole], 0))
 
     # A turn of the whole source moves the blocks' edges, and the rows that fill no block, each epoch.
     turn = (_derived(keys, 1) % np.uint64(rows)).astype(np.int64)
-    return (block * BLOCK_ROWS + within + turn) % rows
+    return (block * BLOCK_ROWS + slot + turn) % rows
 
 
 def _permuted(values: Ids, sizes: Ids, keys: _Words) -> Ids:

@@ -2,7 +2,9 @@ import json
 
 import pytest
 
+from samestep import load_recipe
 from samestep.cli import main
+from samestep.data.corpus import open_corpus
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 4
 END = 256
@@ -70,3 +72,48 @@ def test_a_sources_weight_is_its_share_of_the_rows(run, tmp_path):
 
 def test_the_instruct_quickstart_needs_no_download(run):
     assert "examples to train on" in run("instruct-quickstart", "--rows=1")
+
+
+PHASED = (
+    "r.yaml",
+    "data={train: [fox.txt, dog.txt], seq_len: 16}",
+    "train={batch_tokens: 32, steps: 1000000000000}",
+    "phases=[{start: 6, data: {seq_len: 8}, train: {batch_tokens: 24}}]",
+)
+
+
+@pytest.fixture
+def rows(run, tmp_path):
+    (tmp_path / "dog.txt").write_text("Woof. " * 20)
+    return lambda *words: [json.loads(line) for line in run(*words, "--json").splitlines()]
+
+
+def test_the_rows_of_each_step_are_those_of_the_run_with_their_sources(rows):
+    stepwise = [row for step in range(1, 9) for row in rows(*PHASED, f"--step={step}")]
+
+    assert stepwise == rows(*PHASED, "--rows=18")
+    assert [row["position"] for row in stepwise] == list(range(18))
+    assert [row["source"] for row in stepwise[10:14]] == ["fox", "fox+dog", "dog", "dog"]
+    assert [row["step"] for row in rows(*PHASED, "--step=1000000000000")] == [10**12] * 3
+
+
+def test_a_runs_folder_gives_its_recipe_and_the_rows_that_it_passed_over(rows, tmp_path):
+    recipe = load_recipe(PHASED[0], PHASED[1:])
+    record = {
+        "format_version": 1,
+        "recipe": recipe.model_dump(mode="json"),
+        "identity": {"data": open_corpus(recipe).fingerprint},
+    }
+    (tmp_path / "run.json").write_text(json.dumps(record | {"skips": [[1, 4]]}))
+
+    assert rows(".", "--step=1") == rows(*PHASED, "--step=1")
+    assert rows(".", "--step=2") == [row | {"step": 2} for row in rows(*PHASED, "--step=4")]
+
+    (tmp_path / "run.json").write_text(json.dumps(record | {"skips": [1, 4]}))
+    assert main(["inspect", ".", "--step=1"]) == 2
+
+
+@pytest.mark.parametrize("step", [0, 1001])
+def test_a_step_outside_the_run_is_refused(run, capsys, step):
+    assert main(["inspect", "r.yaml", "data={train: fox.txt, seq_len: 16}", f"--step={step}"]) == 2
+    assert "updates are 1 to 1000" in capsys.readouterr().err

@@ -1,42 +1,77 @@
 """Dividing text between training and validation, so that the two never share a token."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from samestep.config import Recipe
-from samestep.data.shards.tokens import TextRows, Tokens, tail_length
+from samestep.config.data import Data
+from samestep.data.rows import RowSource
+from samestep.data.shards.tokens import Tokens, tail_length
 from samestep.data.sources import source_weights
 from samestep.data.stream import RowStream
-from samestep.data.text.sources import Splits, TextSource
+from samestep.data.text.rows import DocumentRows, SourceTokens
+from samestep.data.text.sources import Splits, TextSource, find_sources
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 from samestep.files import user_path
 
 # Smaller files, such as an empty __init__.py, are alike by chance.
 _TELLING_BYTES = 256
-
-
-@dataclass(frozen=True)
-class _Part:
-    """The tokens that one source gives to training, or to validation."""
-
-    splits: Splits
-    tokens: Tokens
-
-    @property
-    def name(self) -> str:
-        return self.splits.source.name
+# Shards of unknown making are searched this far for a separator.
+_SEARCHED_TOKENS, _SEARCHED_AT_ONCE = 1 << 24, 1 << 16
 
 
 def open_text(
     recipe: Recipe, train: Sequence[TextSource], val: Sequence[TextSource], tokenizer: Tokenizer
-) -> tuple[RowStream, list[TextRows], list[str]]:
+) -> tuple[RowStream, list[DocumentRows], list[str]]:
     """The training stream, the validation rows of each source, and notes for the user."""
     data = recipe.data
     notes = [note for source in [*train, *val] for note in source.notes]
 
-    trained, held = [], [_given_val(source.splits(tokenizer)) for source in val]
+    given = [_given_val(source.splits(tokenizer)) for source in val]
+    trained, own = _divided(data, train, tokenizer, notes)
+    held = given or own
+    _require_apart(trained, held)
+
+    sources = _training_rows(data, trained, tokenizer)
+    stream = RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
+    notes += stream.notes
+    return stream, [_rows(data, [part], tokenizer) for part in held], notes
+
+
+class TextPhases:
+    """Opens each phase in turn, apart from the first one's validation."""
+
+    def __init__(self, tokenizer: Tokenizer, first: Sequence[RowSource], val: Sequence[RowSource]) -> None:
+        self.first = cast("Sequence[DocumentRows]", first)
+        self._tokenizer = tokenizer
+        self._held = [part for rows in cast("Sequence[DocumentRows]", val) for part in rows.sources]
+        self._known = {part.key: part for rows in self.first for part in rows.sources}
+
+    def later(self, recipe: Recipe) -> tuple[list[DocumentRows], list[str]]:
+        data = recipe.data
+        train, _ = find_sources(data.model_copy(update={"val": []}))
+        notes = [note for source in train for note in source.notes]
+        trained, _ = _divided(data, train, self._tokenizer, notes)
+
+        new = [part for part in trained if part.key not in self._known]
+        _require_apart(new, self._held)
+        notes += [
+            f"{part.name}: starts from its beginning, so it repeats text of the earlier source {earlier.name}"
+            for part, earlier, _ in _overlaps(new, list(self._known.values()))
+        ]
+        self._known |= {part.key: part for part in new}
+        return _training_rows(data, trained, self._tokenizer), notes
+
+
+def _divided(
+    data: Data, train: Sequence[TextSource], tokenizer: Tokenizer, notes: list[str]
+) -> tuple[list[SourceTokens], list[SourceTokens]]:
+    """What each source trains, and what it holds out where the recipe names no validation data."""
+    val, trained, held, seen = data.val, [], [], Counter[str]()
     for source in train:
         splits = source.splits(tokenizer)
         tokens, own_val = _training_tokens(splits), splits.val if splits.train else Tokens()
@@ -44,18 +79,16 @@ def open_text(
             kept = len(tokens) - tail_length(len(tokens), data.val_fraction)
             tokens, own_val = tokens.cut(0, kept), tokens.cut(kept, len(tokens))
 
-        trained.append(_Part(splits, tokens))
+        part = SourceTokens(splits, tokens)
+        trained.append(replace(part, copy=seen[part.key]))
+        seen[part.key] += 1
         notes.append(f"{source.name}: {len(tokens):,} tokens to train on")
         if not val and len(own_val) > 1:
-            held.append(_Part(splits, own_val))
+            held.append(SourceTokens(splits, own_val))
             notes[-1] += f", {len(own_val):,} held out"
         if splits.train and splits.test:
             notes[-1] += f", {len(splits.test):,} in test shards left out"
-
-    _require_apart(trained, held)
-    stream = _stream(recipe, trained)
-    notes += stream.notes
-    return stream, [TextRows(part.name, part.tokens, data.seq_len) for part in held], notes
+    return trained, held
 
 
 def _training_tokens(splits: Splits) -> Tokens:
@@ -68,49 +101,80 @@ def _training_tokens(splits: Splits) -> Tokens:
     return splits.train or splits.val or splits.test
 
 
-def _given_val(splits: Splits) -> _Part:
+def _given_val(splits: Splits) -> SourceTokens:
     tokens = splits.val or splits.train or splits.test
     if len(tokens) < 2:
         raise InputError(
             f"data.val: {splits.source.origin} holds one token, so nothing to predict. Add text."
         )
-    return _Part(splits, tokens)
+    return SourceTokens(splits, tokens)
 
 
-def _stream(recipe: Recipe, parts: Sequence[_Part]) -> RowStream:
-    data = recipe.data
-    weights = source_weights(data.train)
-    runs = [(part.name, part.tokens) for part in parts]
-    if weights is None:
-        # As one run, the sources lose no tokens at their ends.
-        name = "+".join([part.name for part in parts[:3]] + ["..."] * (len(parts) > 3))
-        runs = [(name, Tokens([stretch for part in parts for stretch in part.tokens.stretches]))]
-
-    for name, tokens in runs:
-        if len(tokens) <= data.seq_len:
+def _training_rows(data: Data, parts: Sequence[SourceTokens], tokenizer: Tokenizer) -> list[DocumentRows]:
+    # As one run, unweighted sources lose no tokens at their ends.
+    runs = [parts] if source_weights(data.train) is None else [[part] for part in parts]
+    found = [_rows(data, run, tokenizer) for run in runs]
+    for rows in found:
+        if len(rows.tokens) <= data.seq_len:
             raise InputError(
-                f"data.train: {name} has {len(tokens):,} tokens to train on, and one row takes "
+                f"data.train: {rows.name} has {len(rows.tokens):,} tokens to train on, and one row takes "
                 f"{data.seq_len + 1:,}. Add text, or lower data.seq_len."
             )
-    sources = [TextRows(name, tokens, data.seq_len) for name, tokens in runs]
-    return RowStream(sources, weights, seed=recipe.seed, shuffle=data.shuffle)
+    if data.isolate_documents:
+        _require_separators(parts, tokenizer)
+    return found
 
 
-def _require_apart(trained: Sequence[_Part], held: Sequence[_Part]) -> None:
-    """Refuse the same shard, file or Hub data set on both sides, under whatever name."""
-    for val in held:
-        val_inputs = _inputs(val, surely=True)
-        for train in (part for part in trained if part.splits is not val.splits):
-            shared: Path | str | None = train.tokens.shared_with(val.tokens)
-            if not shared and not _same_shards(train.splits, val.splits):
-                shared = next((name for key, name in _inputs(train).items() if key in val_inputs), None)
+def _rows(data: Data, parts: Sequence[SourceTokens], tokenizer: Tokenizer) -> DocumentRows:
+    name = "+".join([part.name for part in parts[:3]] + ["..."] * (len(parts) > 3))
+    tokens = Tokens([stretch for part in parts for stretch in part.tokens.stretches])
+    separator = tokenizer.separator if data.isolate_documents else None
+    return DocumentRows(name, tokens, data.seq_len, tuple(parts), separator)
+
+
+def _require_separators(parts: Sequence[SourceTokens], tokenizer: Tokenizer) -> None:
+    """Without them nothing would be isolated. `prepare` writes one before each document."""
+    if tokenizer.separator is None:
+        raise InputError(
+            f"data.isolate_documents: the tokenizer {tokenizer.name} has no separator to tell documents "
+            "apart. Choose one that has, such as bytes, or set it to false."
+        )
+    for part in parts:
+        if all(folder.manifest for folder in part.splits.shards.folders):
+            continue
+        end = min(len(part.tokens), _SEARCHED_TOKENS)
+        starts = range(0, end, _SEARCHED_AT_ONCE)
+        chunks = (part.tokens.read([start], min(_SEARCHED_AT_ONCE, end - start)) for start in starts)
+        if not any(tokenizer.separator in chunk for chunk in chunks):
+            raise InputError(
+                f"data.isolate_documents: the first {end:,} tokens of {part.splits.source.origin} hold no "
+                f"separator (id {tokenizer.separator} in {tokenizer.name}), so its documents cannot be told "
+                "apart. Make its shards with `samestep prepare`, or set it to false."
+            )
+
+
+def _require_apart(trained: Sequence[SourceTokens], held: Sequence[SourceTokens]) -> None:
+    for train, val, shared in _overlaps(trained, held):
+        what = "" if train.splits.source.inputs and isinstance(shared, Path) else f" ({shared})"
+        raise InputError(
+            f"data: {train.splits.source.origin} would train on text{what} that "
+            f"{val.splits.source.origin} gives to validation. Name it only once. With data.val "
+            "unset, the end of each source is held out."
+        )
+
+
+def _overlaps(
+    ours: Sequence[SourceTokens], theirs: Sequence[SourceTokens]
+) -> Iterator[tuple[SourceTokens, SourceTokens, Path | str]]:
+    """The pairs that have the same shard, file or Hub data set, under whatever name, and which that is."""
+    for other in theirs:
+        their_inputs = _inputs(other, surely=True)
+        for part in (part for part in ours if part.splits is not other.splits):
+            shared: Path | str | None = part.tokens.shared_with(other.tokens)
+            if not shared and not _same_shards(part.splits, other.splits):
+                shared = next((name for key, name in _inputs(part).items() if key in their_inputs), None)
             if shared:
-                what = "" if train.splits.source.inputs and isinstance(shared, Path) else f" ({shared})"
-                raise InputError(
-                    f"data: {train.splits.source.origin} would train on text{what} that "
-                    f"{val.splits.source.origin} gives to validation. Name it only once. With data.val "
-                    "unset, the end of each source is held out."
-                )
+                yield part, other, shared
 
 
 def _same_shards(first: Splits, second: Splits) -> bool:
@@ -122,7 +186,7 @@ def _same_shards(first: Splits, second: Splits) -> bool:
     return bool(homes[0] & homes[1])
 
 
-def _inputs(part: _Part, *, surely: bool = False) -> dict[tuple[str, str | None], str]:
+def _inputs(part: SourceTokens, *, surely: bool = False) -> dict[tuple[str, str | None], str]:
     """The names, by content, of the documents' files that a part draws on, as far as manifests tell.
 
     A manifest does not say where in the shards each file lies. So `surely` gives, for a tail, the last.
