@@ -36,7 +36,9 @@ def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
     else:
         top = read_recipe("quickstart" if recipe is None else os.fspath(recipe))
     layers = with_bases(top)
-    tree = ({"run_dir": f"runs/{top.path.stem}"} if top.path else {}) | resolved(layers)
+    tree = resolved(layers)
+    if top.path:
+        tree.setdefault("run_dir", f"runs/{top.path.stem}")
 
     changes = list(_parse(overrides))
     if any(_sets_length(key, value) for key, value in changes) and isinstance(tree.get("train"), dict):

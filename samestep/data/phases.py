@@ -159,7 +159,7 @@ def open_phases(recipe: Recipe) -> Phases:
 
     phases = [Phase(0, 0, first, corpus.fingerprint, corpus.notes, opener.first)]
     for start, changed in later:
-        sources, notes = phases[-1].sources, []
+        sources, notes = phases[-1].sources, list[str]()
         if changed.data != phases[-1].recipe.data:
             with _naming(start):
                 for source in changed.data.train:

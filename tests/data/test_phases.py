@@ -208,10 +208,10 @@ def test_a_source_that_has_finished_waits_for_the_others_of_its_epoch(seq_len):
     chat = {"kind": "chat", "seq_len": 64, "shuffle": False, "val_fraction": 0}
     phases = open_phases(
         recipe(
-            ["y.jsonl", "x.jsonl"], phase(20, 2, seq_len, ["./y.jsonl", "x.jsonl"]), phase(21, 1, 65), **chat
+            ["y.jsonl", "x.jsonl"], phase(10, 2, seq_len, ["./y.jsonl", "x.jsonl"]), phase(11, 1, 65), **chat
         )
     )
     seen = list(replies(phases, [targets for _, targets in rows_of(phases, 90)]))
 
-    assert phases.origins(20, 0, 2) == ["x", "x"]
+    assert phases.origins(10, 0, 2) == ["x", "x"]
     assert len(set(seen[:80])) == 80

@@ -172,7 +172,7 @@ def _keys(data: Data) -> list[str]:
     keys, seen = [], Counter[str]()
     for source in data.train:
         files = [str(path.resolve()) for path in find_files(source.path)] if source.path else None
-        origin = files or [source.hub, source.name, source.split or "train", source.revision]
+        origin = files or (source.hub, source.name, source.split or "train", source.revision)
         key = fingerprint_of(origin, source.fields)
         keys.append(f"{key}/{seen[key]}")
         seen[key] += 1

@@ -4,12 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import samestep
 from samestep import InputError, load_recipe
 from samestep.data.corpus import open_corpus
 from samestep.data.phases import open_phases
 
 END = 256
-DOCUMENTS = [f"document {n} " + "x" * (n % 23) for n in range(40)]
+DOCUMENTS = [f"document {n} " + "x" * (n % 17) for n in range(40)]
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +64,34 @@ def test_anothers_shards_need_a_separator():
         open_corpus(recipe("data.train=without.npy"))
     with pytest.raises(InputError, match=r"data.isolate_documents: the tokenizer chars has no separator"):
         open_corpus(recipe("tokenizer=chars"))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "{arch: gpt2, config: {n_layer: 1, n_head: 2, n_embd: 16, initializer_range: 0.5}}",
+        "{arch: llama, config: {num_hidden_layers: 1, num_attention_heads: 2, hidden_size: 16, "
+        "intermediate_size: 16, initializer_range: 0.5}}",
+    ],
+    ids=["gpt2", "llama"],
+)
+def test_the_loss_is_that_of_each_document_alone(model):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    chosen = recipe(f"model={model}", "optim.lr=0", "train.steps=1", "run_dir=run", "train.device=cpu")
+    samestep.train(chosen)
+    stock = AutoModelForCausalLM.from_pretrained("run/model")
+
+    total = 0
+    for row in samestep.inspect(chosen, step=1):
+        starts = [index for index, token in enumerate(row.input_ids) if token == END and index]
+        assert starts
+        for inputs, targets in zip(
+            *(torch.tensor(ids).tensor_split(starts) for ids in (row.input_ids, row.targets)), strict=True
+        ):
+            logits = stock(inputs[None]).logits[0]
+            total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+
+    lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+    assert next(line["loss"] for line in lines if "loss" in line) == pytest.approx(total / 64, rel=1e-5)
