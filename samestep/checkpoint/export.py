@@ -1,10 +1,12 @@
 """From a checkpoint of any layout to a stock Transformers folder."""
 
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,17 @@ from samestep.checkpoint.portable import make_portable
 from samestep.checkpoint.reading import INDEX, STOCK, Checkpoint, Damaged, checkpoint_folders
 from samestep.checkpoint.run_folder import RunFolder, open_run
 from samestep.config import load_recipe
-from samestep.console import warn
+from samestep.console import say, warn
 from samestep.data.locking import locked
 from samestep.data.model_folders import run_of
+from samestep.data.tokenizers.stock import TO_TRUST
 from samestep.errors import InputError
 from samestep.files import cache_folder, replacing, require_vacant, user_path
 from samestep.model.anatomy import stored_tensors
 from samestep.model.pretrained import Pretrained
-from samestep.model.remote_code import open_config
+from samestep.model.remote_code import causal_class, open_config
 from samestep.model.spec import ModelSpec
+from samestep.model.transformers_internals import is_native
 
 
 def export(
@@ -32,33 +36,52 @@ def export(
     step: int | None = None,
     base: str | os.PathLike[str] | None = None,
     dtype: str = "fp32",
+    average: int = 1,
     trust_remote_code: bool = False,
 ) -> Path:
     """Write a checkpoint as a stock Transformers model in the new folder `out`, and return that.
 
     `run` is a run's folder or one checkpoint's. `step` chooses among a run's checkpoints; by default the
-    newest whole one is taken. What did not train is read from the base model, and `base` names one that
-    has moved. `dtype` is that of the weights: fp32, bf16 or fp16. `trust_remote_code` lets a model's own
-    code run.
+    newest whole one is taken. `average` gives the mean of that many, of which that one is the last. What
+    did not train is read from the base model, and `base` names one that has moved. `dtype` is that of the
+    weights: fp32, bf16 or fp16. `trust_remote_code` lets a model's own code run.
     """
     require_dtype(dtype)
+    if type(average) is not int or average < 1:
+        raise InputError(f"--average: should be a whole number of checkpoints, 1 or more, not {average!r}.")
     place, folder = user_path(run), user_path(out, "--out")
     require_vacant(folder, "--out")
     moved_to = None if base is None else os.fspath(base)
-    _write(choose_checkpoints(place, step), folder.resolve(), moved_to, dtype, trust_remote_code)
+    checkpoints = choose_checkpoints(place, step, average)
+    _write(checkpoints, folder.resolve(), moved_to, dtype, trust_remote_code)
+    if average > 1:
+        say(f"Averaged the checkpoints of steps {_steps(checkpoints)}")
     return folder
 
 
-def choose_checkpoints(place: Path, step: int | None = None) -> list[Checkpoint]:
-    """Of a run's folder or one checkpoint's."""
-    checkpoint = Checkpoint.open(
-        _whole(place) if (place / INDEX).is_file() else newest_checkpoint(open_run(place), step)
-    )
-    if step not in (None, own := checkpoint.state["progress"]["step"]):
+def choose_checkpoints(place: Path, step: int | None = None, count: int = 1) -> list[Checkpoint]:
+    """The last `count` whole ones up to `step`, the newest first. `place` is a run, or one checkpoint."""
+    if (place / INDEX).is_file():
+        checkpoint = Checkpoint.open(_whole(place))
+        if step not in (None, own := _step(checkpoint)):
+            raise InputError(
+                f"--step: {place} is the checkpoint of step {own}. Name its run to choose step {step}."
+            )
+        if count > 1:
+            raise InputError(f"--average: {place} is one checkpoint. Name its run, with --step {own}.")
+        return [checkpoint]
+
+    run = open_run(place)
+    last = Checkpoint.open(newest_checkpoint(run, step))
+    earlier = [folder for at, folder in checkpoint_folders(run.checkpoints).items() if at < _step(last)]
+    chosen = [last, *map(Checkpoint.open, islice(_whole_ones(earlier), count - 1))]
+    if len(chosen) < count:
         raise InputError(
-            f"--step: {place} is the checkpoint of step {own}. Name its run to choose step {step}."
+            f"--average: {count} checkpoints are needed, but up to step {_step(last)} {place} has kept "
+            f"{len(chosen)} whole (steps {_steps(chosen)}). Average fewer, or train with a larger "
+            "checkpoint.keep."
         )
-    return [checkpoint]
+    return chosen
 
 
 def newest_checkpoint(run: RunFolder, step: int | None = None) -> Path:
@@ -70,12 +93,9 @@ def newest_checkpoint(run: RunFolder, step: int | None = None) -> Path:
     if step is not None:
         return _whole(folders[step])
 
-    for folder in folders.values():
-        try:
-            return _whole(folder)
-        except InputError as error:
-            warn(str(error))
-    raise InputError(f"{run.path} has no whole checkpoint yet.")
+    if not (newest := next(_whole_ones(folders.values()), None)):
+        raise InputError(f"{run.path} has no whole checkpoint yet.")
+    return newest
 
 
 def export_checkpoint(
@@ -129,18 +149,33 @@ def stock_model(name: str | os.PathLike[str], *, trust_remote_code: bool = False
 
 
 def _write(checkpoints: Sequence[Checkpoint], out: Path, base: str | None, dtype: str, trusted: bool) -> None:
-    (checkpoint,) = checkpoints
-    spec = _spec(checkpoint, base, trusted)
+    spec = _spec(checkpoints[0], base, trusted)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as draft:
-        shutil.copytree(checkpoint.path / STOCK, draft, copy_function=shutil.copyfile)
-        make_portable(draft)
-        write_weights(checkpoint, spec, draft)
+        shutil.copytree(checkpoints[0].path / STOCK, draft, copy_function=shutil.copyfile)
+        make_portable(draft, has_code=bool(spec.code))
+        write_weights(checkpoints, spec, draft)
         if spec.recipe.tuning.method == "lora":
-            write_adapter(checkpoint, spec, draft / "adapter")
+            write_adapter(checkpoints, spec, draft / "adapter")
         if dtype != "fp32":
-            cast_model(draft, draft, dtype)
+            cast_model(draft, draft, dtype, kind=type(spec.build_stock()))
+
+
+def _step(checkpoint: Checkpoint) -> int:
+    return checkpoint.state["progress"]["step"]
+
+
+def _steps(checkpoints: Sequence[Checkpoint]) -> str:
+    return ", ".join(map(str, sorted(map(_step, checkpoints))))
+
+
+def _whole_ones(folders: Iterable[Path]) -> Iterator[Path]:
+    for folder in folders:
+        try:
+            yield _whole(folder)
+        except InputError as error:
+            warn(str(error))
 
 
 def _whole(folder: Path) -> Path:
@@ -156,17 +191,32 @@ def _whole(folder: Path) -> Path:
 def _spec(checkpoint: Checkpoint, base: str | None, trusted: bool) -> ModelSpec:
     """With the base model if there is need: a checkpoint holds no frozen weight, and no buffer."""
     recipe, stock = load_recipe(checkpoint.state["recipe"]), checkpoint.path / STOCK
+    if not trusted and _ran_own_code(stock):  # a class of Transformers' with its type must not stand in
+        raise InputError(f"{checkpoint.path} needs code of its own. {TO_TRUST}")
     config, code = open_config(str(stock), str(checkpoint.path), trust_remote_code=trusted)
     alone = ModelSpec(recipe, config, None, code=code)
     all_trained = all(checkpoint.shape(name) is not None for name in stored_tensors(alone.build_stock()))
     if all_trained or not recipe.model.pretrained:
         return alone
-    return ModelSpec(recipe, config, _base_model(checkpoint, base), code=code)
+    return ModelSpec(recipe, config, _base_model(checkpoint, base, trusted), code=code)
 
 
-def _base_model(checkpoint: Checkpoint, moved_to: str | None) -> Pretrained:
-    known = checkpoint.state["identity"]["base_model"]
-    pretrained = Pretrained(moved_to, None) if moved_to else Pretrained(known["name"], known["revision"])
+def _ran_own_code(stock: Path) -> bool:
+    """A registered class may have saved its source too, but needs no trust."""
+    kind = causal_class(json.loads((stock / "config.json").read_bytes())["model_type"])
+    return any(stock.glob("*.py")) and bool(kind and is_native(kind))
+
+
+def _base_model(checkpoint: Checkpoint, moved_to: str | None, trusted: bool) -> Pretrained:
+    known, name = (
+        checkpoint.state["identity"]["base_model"],
+        checkpoint.state["recipe"]["model"]["pretrained"],
+    )
+    if moved_to:
+        pretrained = Pretrained(moved_to, None)
+    else:
+        folder = found_again(known, name, trust_remote_code=trusted)
+        pretrained = Pretrained(known["name"], known["revision"], folder=folder)
     try:
         found = pretrained.fingerprint
     except InputError as error:

@@ -42,9 +42,10 @@ _NO_LIMIT = [0.0, {"__float__": "Infinity"}]
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
 
-def make_portable(folder: Path) -> None:
-    """Rewrite the settings of a folder that Transformers 5 saved."""
-    _rewrite_config(folder)
+def make_portable(folder: Path, *, has_code: bool = False) -> None:
+    """Rewrite the settings of a folder that Transformers 5 saved. A model's own code reads its own keys."""
+    if not has_code:
+        _rewrite_config(folder)
     if (file := folder / "tokenizer_config.json").is_file():
         definition = json.loads((folder / "tokenizer.json").read_bytes())
         write_json(file, _tokenizer_settings(json.loads(file.read_bytes()), definition))

@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 
 from samestep.data.corpus import Corpus
 from samestep.model.spec import ModelSpec
+from samestep.model.transformers_internals import stand_alone
 
 
 def stock_files(spec: ModelSpec, corpus: Corpus) -> dict[str, bytes]:
@@ -21,13 +22,14 @@ def stock_files(spec: ModelSpec, corpus: Corpus) -> dict[str, bytes]:
         _generation_config(spec, corpus).to_json_file(folder / "generation_config.json")
         corpus.tokenizer.save(folder)
         found = sorted(path for path in folder.rglob("*") if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
+    return files | (spec.code.files if spec.code else {})
 
 
 def _generation_config(spec: ModelSpec, corpus: Corpus) -> GenerationConfig:
     inherited = spec.pretrained.generation_config() if spec.pretrained else None
     settings = inherited or GenerationConfig.from_model_config(spec.config)
-    settings._from_model_config = False  # or loading would make it afresh from config.json
+    stand_alone(settings)
 
     ends = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
     ends = [int(token) for token in dict.fromkeys([*corpus.stop_ids, *ends]) if token is not None]

@@ -2,6 +2,8 @@
 
 import argparse
 
+from samestep.cli._inference import add_trust
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", metavar="RUN", help="a run's folder, or one checkpoint's")
@@ -11,10 +13,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--base", metavar="MODEL", help="after tuning: the base model, if it is needed and has moved"
     )
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="of the weights")
+    parser.add_argument(
+        "--average", type=int, default=1, metavar="N", help="the mean of the last N checkpoints, up to --step"
+    )
+    add_trust(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from samestep.checkpoint.export import export
     from samestep.console import say
 
-    say(f"Wrote {export(args.run_dir, args.out, step=args.step, base=args.base, dtype=args.dtype)}")
+    options = {
+        name: getattr(args, name) for name in ("step", "base", "dtype", "average", "trust_remote_code")
+    }
+    say(f"Wrote {export(args.run_dir, args.out, **options)}")

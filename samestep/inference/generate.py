@@ -38,15 +38,20 @@ def generate(
     tokenizer: str | None = None,
     device: str = "auto",
     precision: Precision = "auto",
+    trust_remote_code: bool = False,
     **sampling: Unpack[SamplingOptions],
 ) -> str:
     """The reply of a Hub model, a model folder or a run to `prompt`. `on_text` gets each piece as it comes.
 
     A model with a chat template answers the prompt, after any `system` message. One without, or any model if
-    `raw`, continues it; `echo` then puts the prompt before its continuation.
+    `raw`, continues it; `echo` then puts the prompt before its continuation. `trust_remote_code` lets the
+    model's own code run.
     """
     settings, generator = _settings(sampling), _generator(seed)
-    writer = Writer(load(model, tokenizer=tokenizer, device=device, precision=precision), settings, generator)
+    loaded = load(
+        model, tokenizer=tokenizer, device=device, precision=precision, trust_remote_code=trust_remote_code
+    )
+    writer = Writer(loaded, settings, generator)
     if writer.prompter.has_template and not raw:
         return Conversation(writer, system).reply(prompt, on_text=on_text)
 
@@ -64,11 +69,15 @@ def chat(
     tokenizer: str | None = None,
     device: str = "auto",
     precision: Precision = "auto",
+    trust_remote_code: bool = False,
     **sampling: Unpack[SamplingOptions],
 ) -> "Conversation":
     """Open a conversation with a Hub model, a model folder or a run that has a chat template."""
     settings, generator = _settings(sampling), _generator(seed)
-    writer = Writer(load(model, tokenizer=tokenizer, device=device, precision=precision), settings, generator)
+    loaded = load(
+        model, tokenizer=tokenizer, device=device, precision=precision, trust_remote_code=trust_remote_code
+    )
+    writer = Writer(loaded, settings, generator)
     if not writer.prompter.has_template:
         raise InputError(
             f"{model}: has no chat template, so it cannot hold a conversation. `samestep generate` continues "

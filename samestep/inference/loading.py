@@ -8,16 +8,18 @@ from typing import Literal, get_args
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from samestep.checkpoint.export import stock_model
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.data.tokenizers import Tokenizer, load_tokenizer
+from samestep.data.tokenizers import Tokenizer, load_tokenizer, trusting_tokenizers
 from samestep.errors import InputError, first_line
 from samestep.files import user_path
 from samestep.model.activations import fuse_gelu
+from samestep.model.anatomy import stored_tensors
 from samestep.model.local import LocalScorer
-from samestep.model.pretrained import whole_model
+from samestep.model.meta import build_meta, materialize
+from samestep.model.pretrained import Pretrained, whole_model
 from samestep.parallel.launch import DTYPES, has_native_bf16
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -31,14 +33,24 @@ class Loaded:
     scorer: LocalScorer
 
 
-def load(name: ModelName, *, tokenizer: str | None, device: str, precision: Precision) -> Loaded:
+def load(
+    name: ModelName,
+    *,
+    tokenizer: str | None,
+    device: str,
+    precision: Precision,
+    trust_remote_code: bool = False,
+) -> Loaded:
     """Load a Hub id, a model folder or a run's newest weights."""
     place = _device(device)
     dtype = _dtype(precision, place)
     name = os.fspath(name)
 
-    with stock_model(name) as stock:
-        model = _weights(name, str(stock), dtype)
+    with (
+        stock_model(name, trust_remote_code=trust_remote_code) as stock,
+        trusting_tokenizers(trust_remote_code),
+    ):
+        model = _weights(name, str(stock), dtype, trust_remote_code)
         found = load_tokenizer(tokenizer or str(stock))
 
     if not found.fits(rows := model.get_input_embeddings().num_embeddings):
@@ -56,12 +68,15 @@ def load(name: ModelName, *, tokenizer: str | None, device: str, precision: Prec
     return Loaded(model, found, scorer)
 
 
-def _weights(name: str, stock: str, dtype: torch.dtype) -> PreTrainedModel:
+def _weights(name: str, stock: str, dtype: torch.dtype, trusted: bool) -> PreTrainedModel:
     if Path(stock).is_file():
         raise InputError(
             f"{name}: is a file. Name a model's or a run's folder. `samestep import` converts a checkpoint."
         )
     try:
+        files = Pretrained(stock, None, trust_remote_code=trusted, subject=f"{name}:")
+        if _has_config(stock) and files.is_custom:
+            return _custom_model(files, dtype)
         return whole_model(stock, name, dtype=dtype)
     except InputError:
         raise
@@ -70,6 +85,26 @@ def _weights(name: str, stock: str, dtype: torch.dtype) -> PreTrainedModel:
         if not Path(stock).exists():
             fault = "is no folder, and no causal language model of that name could be had from the Hub"
         raise InputError(f"{name}: {fault}: {first_line(error)}") from None
+
+
+def _has_config(stock: str) -> bool:
+    """An adapter's folder has none, and Transformers finds its base."""
+    return "model_type" in PreTrainedConfig.get_config_dict(stock)[0]
+
+
+def _custom_model(files: Pretrained, dtype: torch.dtype) -> PreTrainedModel:
+    """Built as for training: `from_pretrained` loses the buffers that only a constructor fills."""
+    config = files.config()
+    model = build_meta(config, files.code)
+    readers = files.readers(model)
+    for name, tensor in stored_tensors(model).items():
+        value = readers[name]()
+        if isinstance(tensor, torch.nn.Parameter):
+            materialize(tensor, value.to(dtype if value.ndim >= 2 else torch.float32))
+        else:
+            tensor.copy_(value)
+    model.generation_config = files.generation_config() or GenerationConfig.from_model_config(config)
+    return model
 
 
 def _device(name: str) -> torch.device:

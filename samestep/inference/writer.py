@@ -14,6 +14,7 @@ from samestep.inference.loading import Loaded
 from samestep.inference.prompting import Prompter
 from samestep.inference.sampling import Sampler
 from samestep.model.attention import attention_for_any_length
+from samestep.model.custom import is_custom
 
 
 class Writer:
@@ -54,6 +55,10 @@ class _CachedLogits:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
+        # A class from outside Transformers is held as in training, with its vectors in fp32.
+        self._dtype = model.get_input_embeddings().weight.dtype
+        self._is_mixed = is_custom(model) and self._dtype != torch.float32
+
         accepted = inspect.signature(model.forward).parameters
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         # Newer releases of Transformers rename `past_key_values`.
@@ -71,6 +76,7 @@ class _CachedLogits:
         else:
             new, options = ids, self._options
 
-        output = self._model(input_ids=new.to(self._model.device), use_cache=True, **options)
+        with torch.autocast(self._model.device.type, self._dtype, enabled=self._is_mixed):
+            output = self._model(input_ids=new.to(self._model.device), use_cache=True, **options)
         self._seen, self._cache = ids, getattr(output, self._cache_name, None)
         return output.logits[:, -1].float().cpu()

@@ -1,5 +1,7 @@
 """Finding the parts of a Transformers model, whatever its architecture calls them."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -14,8 +16,14 @@ _AUX_WEIGHT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight", 
 
 def blocks_of(model: nn.Module) -> tuple[str, nn.ModuleList]:
     """The list of transformer blocks and its name; an empty one if the model has none."""
-    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    lists: list[Any] = [(name, module) for name, module in model.named_modules() if _is_list(module)]
     return max(lists, key=lambda found: count_parameters(found[1]), default=("", nn.ModuleList()))
+
+
+def _is_list(module: nn.Module) -> bool:
+    if isinstance(module, nn.Sequential):  # of like modules, and not the layers of an MLP
+        return len({type(child) for child in module}) == 1
+    return isinstance(module, nn.ModuleList)
 
 
 def count_parameters(module: nn.Module) -> int:

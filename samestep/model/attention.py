@@ -9,7 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from transformers import AttentionInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from samestep.model.transformers_internals import (
+    attention_of,
+    sdpa_attention_forward,
+    set_attention,
+    takes_any_attention,
+)
 
 # Transformers builds no mask for an attention whose name it does not know. Under its own "sdpa", a
 # compiled model passes a dense mask, which the flash kernel cannot take.
@@ -26,8 +32,8 @@ def takes_masks(model: PreTrainedModel) -> bool:
     """Whether every layer is plain causal SDPA, so that one boolean mask, or none, describes them all."""
     config = model.config
     return bool(
-        config._attn_implementation in ("sdpa", UNMASKED)
-        and model._supports_attention_backend
+        attention_of(model) in ("sdpa", UNMASKED)
+        and takes_any_attention(model)
         and config.model_type not in _NEED_THE_MASK
         and config.get_text_config() is config
         and not getattr(config, "sliding_window", None)
@@ -40,7 +46,7 @@ def use_unmasked_attention(model: PreTrainedModel) -> None:
     """For training, where no cache is used. A model with windows or attention of its own is left alone."""
     if takes_masks(model):
         AttentionInterface.register(UNMASKED, _attend)
-        model.config._attn_implementation = UNMASKED
+        set_attention(model, UNMASKED)
 
 
 @contextmanager
@@ -58,7 +64,7 @@ def packing_mask(
     model: PreTrainedModel, position_ids: Tensor, *, flex: bool = False
 ) -> Tensor | BlockMask | None:
     """What isolates the examples of packed rows. None where Transformers reads that from the positions."""
-    if model.config._attn_implementation != UNMASKED:
+    if attention_of(model) != UNMASKED:
         return None
     if flex:
         return block_mask(position_ids)

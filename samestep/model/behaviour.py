@@ -13,10 +13,11 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from samestep.config import Recipe
-from samestep.errors import first_line
+from samestep.errors import InputError, first_line
 from samestep.model.activations import fuse_gelu
 from samestep.model.anatomy import aux_loss_weight, blocks_of, is_output_projection, owner_of
 from samestep.model.attention import attention_for_any_length, use_unmasked_attention
+from samestep.model.custom import is_custom
 from samestep.model.inputs import Inputs
 from samestep.model.language_model import LanguageModel
 from samestep.model.stand_in import standing_in, zero
@@ -30,7 +31,7 @@ _TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Behaviour:
-    """The defaults are the slow way, which asks nothing of a model."""
+    """Where nothing could be found out, the answers are the slow way, which asks nothing of a model."""
 
     idle: frozenset[str] = frozenset()  # parameters that would train, but that no text gives a gradient
     streamlined: bool = False  # `streamline` leaves the loss as it is
@@ -39,6 +40,9 @@ class Behaviour:
     # Asked only for `zero_output_projections`, whose zeros hide a leak from a check of the run's own weights.
     causal: bool = False
     starts_as_identity: bool = False
+    # Asked only of a class from outside Transformers.
+    changed_buffers: tuple[str, ...] = ()  # stored ones that a forward pass in training moves
+    has_own_loss: bool = False  # it returns another loss than the one that would train
     failure: str | None = None  # why the stand-in could not be tried
 
 
@@ -52,24 +56,48 @@ def observe(meta_model: PreTrainedModel, recipe: Recipe) -> Behaviour:
     with standing_in(meta_model):
         try:
             return _observe(meta_model, recipe)
+        except InputError:
+            raise
         except Exception as error:  # such as a kernel that needs a GPU; the real model is tried later
-            return Behaviour(failure=f"{type(error).__name__}: {first_line(error)}")
+            return Behaviour(minds_padding=True, failure=f"{type(error).__name__}: {first_line(error)}")
 
 
 def _observe(model: PreTrainedModel, recipe: Recipe) -> Behaviour:
-    vocabulary = min(model.config.get_text_config().vocab_size, _TOKENS)
-    ids, targets = torch.randint(vocabulary, (2, 1, min(recipe.data.seq_len, _LONG_ROW)))
-    idle = _unreached(model.train(), ids[:, :_ROW]) and _unreached(model, ids)
+    vocabulary, custom = model.config.get_text_config().vocab_size, is_custom(model)
+    # Transformers' own models keep their placeholders for other media among the high ids.
+    highest = vocabulary if custom else min(vocabulary, _TOKENS)
+    ids, targets = torch.randint(highest, (2, 1, min(recipe.longest_seq_len, _LONG_ROW)))
+
+    stored = model.state_dict().keys() if custom else ()
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if name in stored}
+    if idle := _unreached(model.train(), ids[:, :_ROW]):
+        idle &= _unreached(model, ids)
+    changed = tuple(name for name, was in buffers.items() if not torch.equal(model.get_buffer(name), was))
 
     with torch.no_grad(), attention_for_any_length():
-        return replace(_compare(model.eval(), recipe, ids[:, :_ROW], targets[:, :_ROW]), idle=idle)
+        has_own_loss = custom and _has_own_loss(model, ids[:, :_ROW])
+        found = _compare(model.eval(), recipe, ids[:, :_ROW], targets[:, :_ROW])
+    return replace(found, idle=idle, changed_buffers=changed, has_own_loss=has_own_loss)
+
+
+def _has_own_loss(model: PreTrainedModel, ids: Tensor) -> bool:
+    if aux_loss_weight(model.config):
+        return False
+    try:
+        output = model.train()(input_ids=ids, labels=ids, use_cache=False)
+    except Exception:  # samestep never passes labels, so a model need not work with them
+        return False
+
+    logits, own = output.logits[0].float(), output.get("loss")
+    plain = functional.cross_entropy(logits[:-1], ids[0, 1:]), functional.cross_entropy(logits, ids[0])
+    return own is not None and not any(torch.allclose(own.float(), loss) for loss in plain)
 
 
 def _compare(model: PreTrainedModel, recipe: Recipe, ids: Tensor, targets: Tensor) -> Behaviour:
     """The stock model's losses come first, since it is changed afterwards."""
     first = ids.shape[1] // 4 + 1
     sizes = [size for size in (first, ids.shape[1] - first) if size]
-    packed = recipe.data.kind == "chat"
+    packed = recipe.data.packed
 
     whole = _stock_losses(model, ids, targets)
     examples = zip(ids.split(sizes, 1), targets.split(sizes, 1), strict=True)
@@ -78,7 +106,7 @@ def _compare(model: PreTrainedModel, recipe: Recipe, ids: Tensor, targets: Tenso
     language_model = LanguageModel(model, torch.float32, aux_weight=aux_loss_weight(model.config))
     streamline(model)
     if not _gives(language_model, Inputs.of(ids, targets), whole):
-        return Behaviour()
+        return Behaviour(minds_padding=True)
 
     found = Behaviour(streamlined=True)
     if packed:
@@ -143,10 +171,11 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
 def _unreached(model: PreTrainedModel, ids: Tensor) -> frozenset[str]:
     """Read from the autograd graph, for which no tensor is kept and no backward pass runs."""
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda _: None, _not_kept):
-        logits = model(input_ids=ids, use_cache=False).logits
+        routed = {"output_router_logits": True} if aux_loss_weight(model.config) else {}
+        output = model(input_ids=ids, use_cache=False, **routed)
 
     nodes: set[Any] = {None}
-    waiting: list[Any] = [logits.grad_fn]
+    waiting: list[Any] = [output.logits.grad_fn, getattr(output.get("aux_loss"), "grad_fn", None)]
     while waiting:
         if (node := waiting.pop()) not in nodes:
             nodes.add(node)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from samestep.config import Recipe
 from samestep.data.corpus import open_corpus
@@ -17,7 +16,8 @@ from samestep.errors import InputError, suggestion
 from samestep.model.anatomy import context_of, count_parameters
 from samestep.model.meta import build_meta
 from samestep.model.pretrained import Pretrained
-from samestep.model.remote_code import RemoteCode, causal_class, is_native, is_remote, unknown
+from samestep.model.remote_code import RemoteCode, causal_class, unknown
+from samestep.model.transformers_internals import CAUSAL_TYPES, is_native, is_remote
 
 _TOKENS_AT_ONCE = 1 << 20
 _DROPOUT_KEY = re.compile("dropout|pdrop|layerdrop")
@@ -36,7 +36,7 @@ def require_known_keys(recipe: Recipe, pretrained: Pretrained | None) -> None:
 
 def model_config(recipe: Recipe, tokenizer: Tokenizer, pretrained: Pretrained | None) -> PreTrainedConfig:
     base = _base_config(recipe, pretrained)
-    defaults = base.to_dict() if pretrained else _scratch_defaults(base, tokenizer, recipe.data.seq_len)
+    defaults = base.to_dict() if pretrained else _scratch_defaults(base, tokenizer, recipe.longest_seq_len)
 
     given = _checked_keys(recipe.model.config, base)
     keys = defaults | _for_fewer_layers(defaults, given, base) | given
@@ -50,7 +50,7 @@ def model_config(recipe: Recipe, tokenizer: Tokenizer, pretrained: Pretrained | 
     config.dtype = torch.float32
     with trusting_tokenizers(bool(pretrained and pretrained.trust_remote_code)):
         _require_vocabulary(recipe, tokenizer, config.get_text_config().vocab_size)
-    _require_context(config, recipe.data.seq_len)
+    _require_context(config, recipe.longest_seq_len)
     return config
 
 
@@ -66,14 +66,17 @@ def _base_config(recipe: Recipe, pretrained: Pretrained | None) -> PreTrainedCon
 
     arch = recipe.model.arch
     if (kind := causal_class(arch)) is None:
-        hint = suggestion(arch, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        hint = suggestion(arch, CAUSAL_TYPES)
         raise InputError(f"model.arch: {arch} is {unknown(arch)}{hint}")
     if is_remote(kind):
         raise InputError(
             f"model.arch: {arch} is the code of a model that was loaded earlier. Name that model as "
             "model.pretrained, with --trust-remote-code."
         )
-    return CONFIG_MAPPING[arch]()
+    try:
+        return CONFIG_MAPPING[arch]()
+    except TypeError as error:
+        raise InputError(f"model.arch: the config of {arch} needs a default for each key: {error}.") from None
 
 
 def _scratch_defaults(base: PreTrainedConfig, tokenizer: Tokenizer, seq_len: int) -> dict[str, Any]:
@@ -91,7 +94,9 @@ def _scratch_defaults(base: PreTrainedConfig, tokenizer: Tokenizer, seq_len: int
 
 
 def _fields(base: PreTrainedConfig) -> set[str]:
-    return {*type(base)().to_dict(), *inspect.signature(type(base)).parameters} - {"kwargs"}
+    # A model's own code often reads keys that only its config.json lists.
+    listed = type(base)().to_dict() if is_native(type(base)) else base.to_dict()
+    return {*listed, *inspect.signature(type(base)).parameters} - {"kwargs", "auto_map"}
 
 
 def _checked_keys(given: dict[str, Any], base: PreTrainedConfig) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 Most mixtures of experts, for one, store each expert apart and hold a layer's experts as one tensor.
 """
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+
+from samestep.model.transformers_internals import convert, names_when_loaded
 
 
 class Stored(NamedTuple):
@@ -49,35 +50,23 @@ class _Conversion:
         return self.apply(lambda source: source.read())[name].contiguous()
 
     def apply(self, value_of: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
-        converter = copy.deepcopy(self.converter)  # it keeps what it is given
-        for key, pattern, source in self.sources:
-            converter.add_tensor(self.first_name, key, pattern, value_of(source))
-        made = converter.convert(self.first_name, model=self.meta_model, config=self.meta_model.config)
-        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+        sources = [(key, pattern, value_of(source)) for key, pattern, source in self.sources]
+        return convert(self.converter, self.meta_model, self.first_name, sources)
 
 
 def _sorted_out(
     stored: dict[str, Stored], meta_model: PreTrainedModel
 ) -> tuple[dict[str, Stored], list[_Conversion]]:
     """The tensors that need at most a new name, and the conversions of the rest."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
-
-    rules = get_model_conversion_mapping(meta_model)
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    prefix, held = meta_model.base_model_prefix, meta_model.state_dict()
-
+    held = meta_model.state_dict()
     renamed: dict[str, Stored] = {}
     conversions: dict[str, _Conversion] = {}
-    for key in sorted(stored, key=dot_natural_key):  # expert 2 before expert 10
-        name, pattern = rename_source_key(key, renamings, converters, prefix, held)
+    for key, name, converter, pattern in names_when_loaded(list(stored), meta_model):
         if name not in held:
             renamed.setdefault(key, stored[key])
         elif pattern is None:
             renamed.setdefault(name, stored[key])
         else:
-            conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], meta_model, name, []))
+            conversion = conversions.setdefault(name, _Conversion(converter, meta_model, name, []))
             conversion.sources.append((key, pattern, stored[key]))
     return renamed, list(conversions.values())

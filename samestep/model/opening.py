@@ -16,6 +16,7 @@ from samestep.console import warn
 from samestep.data.tokenizers import Tokenizer, warn_if_overruled
 from samestep.errors import InputError
 from samestep.model.configuration import model_config, require_known_keys
+from samestep.model.custom import is_custom, warn_if_unloadable
 from samestep.model.pretrained import Pretrained
 from samestep.model.soundness import sees_later_tokens
 from samestep.model.spec import ModelSpec
@@ -44,6 +45,7 @@ def open_spec(recipe: Recipe, base: Pretrained | None, tokenizer: Tokenizer) -> 
     _require_trainable(spec)
     warn_if_overruled(tokenizer, spec.config)
     _warn_of_dropped(spec)
+    _warn_of_own_code(spec)
     return spec
 
 
@@ -62,12 +64,28 @@ def _require_trainable(spec: ModelSpec) -> None:
             f"parallel.pipeline_stages: this {kind} cannot keep packed examples apart, as a pipeline needs. "
             "Use ZeRO-3 or FSDP."
         )
+    if behaviour.changed_buffers:
+        raise InputError(
+            f"model: a forward pass of this {kind} changes its buffer {behaviour.changed_buffers[0]}, which "
+            "would so depend on the micro-batch size and the layout, and which no checkpoint holds. Make it "
+            "constant, or a parameter."
+        )
     if not spec.trained_shapes:
         example = min(behaviour.idle)
         raise InputError(
             f"tuning: text gives no gradient to any of the parameters chosen in this {kind}, such as "
             f"{example}. Choose others."
         )
+
+
+def _warn_of_own_code(spec: ModelSpec) -> None:
+    if spec.behaviour.has_own_loss:
+        warn(
+            f"the loss that {type(spec.meta_model).__name__} returns is not the cross-entropy of its "
+            "logits. samestep trains on the logits alone; pass a samestep.Objective for another loss."
+        )
+    if is_custom(spec.meta_model):
+        warn_if_unloadable(spec.build_stock())
 
 
 def _warn_of_dropped(spec: ModelSpec) -> None:

@@ -13,7 +13,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
 
 from samestep.data.fingerprints import file_fact, fingerprint_of
 from samestep.data.model_folders import is_checkpoint, is_finished, run_of
@@ -22,7 +21,8 @@ from samestep.errors import InputError, first_line
 from samestep.files import user_path
 from samestep.model.anatomy import stored_tensors
 from samestep.model.conversion import Stored, converted
-from samestep.model.remote_code import RemoteCode, open_config
+from samestep.model.remote_code import RemoteCode, causal_class, open_config
+from samestep.model.transformers_internals import cached_file, is_native
 
 Readers = dict[str, Callable[[], Tensor]]
 
@@ -33,13 +33,20 @@ class Pretrained:
     """A Hub id, or a model's or run's folder. Weights are downloaded only to be read or fingerprinted."""
 
     def __init__(
-        self, name: str, revision: str | None, *, trust_remote_code: bool = False, folder: Path | None = None
+        self,
+        name: str,
+        revision: str | None,
+        *,
+        trust_remote_code: bool = False,
+        folder: Path | None = None,
+        subject: str | None = None,
     ) -> None:
         self.name = name
         local = folder or _lasting(user_path(name))
         self.place = str(local.absolute()) if local.exists() else name
         self.trust_remote_code = trust_remote_code
         self._revision = revision
+        self._subject = subject or f"model.pretrained: {name}"  # opens each refusal
 
     def config(self) -> PreTrainedConfig:
         config = copy.deepcopy(self._opened[0])
@@ -51,10 +58,16 @@ class Pretrained:
     def code(self) -> RemoteCode | None:
         return self._opened[1]
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether a class from outside Transformers makes the model."""
+        config, code = self._opened
+        return bool(code) or not is_native(causal_class(config.model_type) or type(config))
+
     @cached_property
     def _opened(self) -> tuple[PreTrainedConfig, RemoteCode | None]:
-        subject, trusted = f"model.pretrained: {self.name}", self.trust_remote_code
-        return open_config(self.place, subject, revision=self._revision, trust_remote_code=trusted)
+        trusted = self.trust_remote_code
+        return open_config(self.place, self._subject, revision=self._revision, trust_remote_code=trusted)
 
     def generation_config(self) -> GenerationConfig | None:
         found = self._file("generation_config.json")
@@ -109,10 +122,9 @@ class Pretrained:
 
     def _read_whole(self, meta_model: PreTrainedModel) -> Readers:
         """Transformers has the last word on files in which a tensor was not found."""
-        subject = f"model.pretrained: {self.name}"
         try:
             options = {"revision": self._revision, "config": meta_model.config, "dtype": "auto"}
-            model = whole_model(self.place, subject, type(meta_model), **options)
+            model = whole_model(self.place, self._subject, type(meta_model), **options)
         except RuntimeError as error:
             raise self._refused(f"has weights that do not make up its model: {first_line(error)}") from None
         return {name: tensor.detach for name, tensor in model.state_dict().items()}
@@ -147,7 +159,7 @@ class Pretrained:
         return Path(found) if found else None
 
     def _refused(self, reason: str) -> InputError:
-        return InputError(f"model.pretrained: {self.name} {reason}")
+        return InputError(f"{self._subject} {reason}")
 
 
 def whole_model(

@@ -18,13 +18,20 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.dynamic_module_utils import get_class_from_dynamic_module, get_relative_imports
-from transformers.utils import HF_MODULES_CACHE, TRANSFORMERS_DYNAMIC_MODULE_NAME, cached_file
 
+from samestep.console import warn
 from samestep.data.fingerprints import fingerprint_of
 from samestep.data.locking import locked
-from samestep.data.tokenizers.stock import NEEDS_TRUST
+from samestep.data.tokenizers.stock import TO_TRUST
 from samestep.errors import InputError, first_line
+from samestep.model.transformers_internals import (
+    REMOTE_CODE_CACHE,
+    cached_file,
+    get_class_from_dynamic_module,
+    get_relative_imports,
+    is_native,
+    is_remote,
+)
 
 REGISTER = (
     "If it is your own, call AutoConfig.register and AutoModelForCausalLM.register, and then samestep, in "
@@ -61,9 +68,11 @@ def open_config(
         if offered and trust_remote_code and (known is None or is_native(known)):
             return _with_own_code(place, revision, settings, subject)
         if offered and known is None:
-            raise InputError(f"{subject} {NEEDS_TRUST}")
+            raise InputError(f"{subject} needs code of its own. {TO_TRUST}")
         if kind and known is None:
             raise InputError(f"{subject} is a {kind}, which is {unknown(kind)}")
+        if offered and known and is_native(known):
+            warn(f"{subject} has code of its own, but Transformers' {known.__name__} runs. {TO_TRUST}")
         config = AutoConfig.from_pretrained(place, revision=revision, trust_remote_code=False)
     except InputError:
         raise
@@ -91,14 +100,6 @@ def unknown(model_type: str) -> str:
     return (
         f"registered with AutoConfig only. Call AutoModelForCausalLM.register({config_class.__name__}, ...)."
     )
-
-
-def is_native(kind: type) -> bool:
-    return kind.__module__.startswith("transformers.")
-
-
-def is_remote(kind: type) -> bool:
-    return kind.__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 
 
 def _with_own_code(
@@ -142,7 +143,7 @@ def _imported(files: dict[str, bytes], references: dict[str, str]) -> dict[str, 
     """From a copy that is named for its content, so that what runs is what a checkpoint carries."""
     name = f"samestep_{_fingerprint(files)}"
     # Transformers copies the files into its cache, where another process could import half of one.
-    with TemporaryDirectory() as scratch, locked(Path(HF_MODULES_CACHE, name)):
+    with TemporaryDirectory() as scratch, locked(REMOTE_CODE_CACHE / name):
         (folder := Path(scratch, name)).mkdir()
         for file, content in files.items():
             (folder / file).write_bytes(content)

@@ -13,9 +13,10 @@ from samestep.model.behaviour import Behaviour, observe
 from samestep.model.meta import build_meta
 from samestep.model.pretrained import Pretrained
 from samestep.model.remote_code import RemoteCode
-from samestep.model.scratch import Scratch
+from samestep.model.scratch import Scratch, drawing
 from samestep.model.stand_in import with_short_windows
-from samestep.model.tuning import apply_tuning, initial_adapter, is_adapter, stock_name
+from samestep.model.transformers_internals import is_adapter, without_adapters
+from samestep.model.tuning import apply_tuning, initial_adapter
 
 
 class ModelSpec:
@@ -46,16 +47,18 @@ class ModelSpec:
 
     @cached_property
     def behaviour(self) -> Behaviour:
-        return observe(self._tuned(build_meta(with_short_windows(self.config), self.code)), self.recipe)
+        config = with_short_windows(self.config, self.recipe.longest_seq_len)
+        return observe(self._tuned(build_meta(config, self.code)), self.recipe)
 
     @property
     def unpacks(self) -> bool:
         """Whether each example of a packed row has to run by itself."""
-        return self.recipe.data.kind == "chat" and not self.behaviour.isolates
+        return self.recipe.data.packed and not self.behaviour.isolates
 
     def build_stock(self) -> PreTrainedModel:
         """A new stock model with real buffers, whose parameters have a shape but no memory."""
-        return build_meta(self.config, self.code)
+        with drawing(self.recipe.seed, "buffers"):  # a constructor may draw some
+            return build_meta(self.config, self.code)
 
     def build(self) -> PreTrainedModel:
         """A new meta model with any adapters, in which only what trains requires a gradient."""
@@ -95,7 +98,7 @@ class ModelSpec:
         """A tensor's value before any training: on the CPU, in fp32."""
         if is_adapter(name):
             return initial_adapter(name, self.meta_model.get_parameter(name).shape, self.recipe.seed)
-        tensor = self._stock_weights(stock_name(name))
+        tensor = self._stock_weights(without_adapters(name))
         return tensor.float() if tensor.is_floating_point() else tensor
 
     def stored_buffers(self) -> dict[str, Tensor]:

@@ -19,6 +19,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from samestep.model.meta import materialize
 
 WINDOW = 8
+# Between the lengths of the two examples that are tried, since some rotations change with the longest.
+_FIRST_CONTEXT = 16
 MOST_REAL_NUMBERS = 1 << 16
 
 # Lengths beyond which a model treats tokens otherwise: windows, chunks, and the keys that an indexer keeps.
@@ -27,13 +29,18 @@ _SPAN_KEY = re.compile(r"(window|(window|chunk)_size|local_attention|index_topk|
 _PRODUCTS = {"mm": 1, "bmm": 1, "addmm": 2, "_grouped_mm": 1, "grouped_mm_fallback": 1}
 
 
-def with_short_windows(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A copy in which a short row is longer than any window."""
+def with_short_windows(config: PreTrainedConfig, seq_len: int = 0) -> PreTrainedConfig:
+    """A copy in which a short row is longer than any window, and than any context that `seq_len` extends."""
     config = copy.deepcopy(config)
     settings = vars(config.get_text_config())
     for key, value in settings.items():
         if _SPAN_KEY.search(key) and type(value) is int and value > WINDOW:
             settings[key] = WINDOW
+
+    rotary, key = settings.get("rope_parameters") or {}, "original_max_position_embeddings"
+    for place in (settings, rotary, *(each for each in rotary.values() if isinstance(each, dict))):
+        if _FIRST_CONTEXT < (place.get(key) or 0) < seq_len:
+            place[key] = _FIRST_CONTEXT
     return config
 
 
@@ -48,12 +55,13 @@ def standing_in(meta_model: PreTrainedModel) -> Iterator[None]:
             if hasattr(module, "layerdrop"):
                 module.layerdrop = 0.0
 
-        with _CheapMatmuls() if any(map(_is_hollow, meta_model.parameters())) else nullcontext():
+        hollow = {p.untyped_storage().data_ptr() for p in meta_model.parameters() if _is_hollow(p)}
+        with _CheapMatmuls(hollow) if hollow else nullcontext():
             yield
 
 
 def zero(parameter: Tensor) -> None:
-    parameter.data = torch.zeros(()).expand(parameter.shape) if _is_hollow(parameter) else parameter.data * 0
+    parameter.untyped_storage().fill_(0)
 
 
 def _drawn(name: str, blank: nn.Parameter) -> Tensor:
@@ -74,10 +82,18 @@ def _is_hollow(tensor: Tensor) -> bool:
 class _CheapMatmuls(TorchDispatchMode):
     """Works beneath autograd, which so records the matmuls as the model wrote them."""
 
+    def __init__(self, hollow: set[int]) -> None:
+        super().__init__()
+        self._hollow = hollow
+
+    def _is_large_weight(self, tensor: Tensor) -> bool:
+        """Keys that are expanded for several heads look hollow too, and must stay as they are."""
+        return _is_hollow(tensor) and tensor.untyped_storage().data_ptr() in self._hollow
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         place = _PRODUCTS.get(name)
-        if place is None or not _is_hollow(args[place]):
+        if place is None or not self._is_large_weight(args[place]):
             return func(*args, **(kwargs or {}))
 
         # Each output is one input, times a factor whose mean square is 1.

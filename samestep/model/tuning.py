@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from samestep.config.training import Tuning
 from samestep.errors import InputError, first_line, suggestion
 from samestep.model.anatomy import LINEAR
 from samestep.model.scratch import drawing
+from samestep.model.transformers_internals import is_adapter as is_adapter
+from samestep.model.transformers_internals import is_adapter_input, share_adapters
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -35,7 +37,7 @@ def apply_tuning(meta_model: PreTrainedModel, tuning: Tuning) -> None:
             inject_adapter_in_model(config, meta_model, low_cpu_mem_usage=True)
         except ValueError as error:
             raise InputError(f"tuning.targets: PEFT cannot adapt them: {first_line(error)}") from None
-        _share_adapters(meta_model)
+        share_adapters(meta_model)
 
 
 def lora_config(meta_model: PreTrainedModel, tuning: Tuning) -> "LoraConfig":
@@ -52,38 +54,13 @@ def lora_config(meta_model: PreTrainedModel, tuning: Tuning) -> "LoraConfig":
     )
 
 
-def stock_name(name: str) -> str:
-    """A parameter's name in the model without adapters."""
-    return name.replace(".base_layer.", ".")
-
-
-def adapter_names(name: str) -> tuple[str, str]:
-    """The names that the two adapter matrices of the stock weight `name` would have."""
-    layer = name.removesuffix(".weight")
-    return f"{layer}.lora_A.default.weight", f"{layer}.lora_B.default.weight"
-
-
-def is_adapter(name: str) -> bool:
-    return ".lora_A." in name or ".lora_B." in name
-
-
 def initial_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
     """As PEFT starts one: the matmul of the two matrices is zero."""
     weight = torch.zeros(shape)
-    if ".lora_A." in name:
+    if is_adapter_input(name):
         with drawing(seed, name):
             nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
     return weight
-
-
-def _share_adapters(meta_model: PreTrainedModel) -> None:
-    """Layers with one weight, as Zamba's, get one adapter: a merged model has nowhere to put a second."""
-    first_with: dict[int, Any] = {}
-    layers: list[Any] = [layer for layer in meta_model.modules() if hasattr(layer, "lora_A")]
-    for layer in layers:
-        first = first_with.setdefault(id(layer.weight), layer)
-        layer.lora_A.default.weight = first.lora_A.default.weight
-        layer.lora_B.default.weight = first.lora_B.default.weight
 
 
 def _biases(meta_model: PreTrainedModel, pattern: str | None) -> set[str]:

@@ -1,6 +1,6 @@
 """Packed examples as rows of their own, for a model that cannot keep them apart in one row."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -13,6 +13,16 @@ from samestep.model.inputs import Inputs
 # since under FSDP and ZeRO-3 each one is a round of collectives.
 CALLS = 3
 _WIDTH_MULTIPLE = 8
+
+
+@dataclass(frozen=True)
+class _Padded(Inputs):
+    """Rows of one example each. They have no positions by which to tell the padding."""
+
+    own: Tensor | None = None  # [rows, length]
+
+    def unpadded(self) -> Tensor:
+        return super().unpadded() if self.own is None else self.own
 
 
 def unpack(batch: Inputs, *, pads: bool = True) -> tuple[list[Inputs], Inputs]:
@@ -32,7 +42,8 @@ def unpack(batch: Inputs, *, pads: bool = True) -> tuple[list[Inputs], Inputs]:
     lengths, order = lengths.sort(stable=True)
     starts = starts[order]
 
-    parts, chosen = [], []
+    parts: list[Inputs] = []
+    chosen = []
     cuts = (
         _cuts(lengths) if pads else [0, *lengths.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()]
     )
@@ -47,7 +58,8 @@ def unpack(batch: Inputs, *, pads: bool = True) -> tuple[list[Inputs], Inputs]:
             sources = starts[first:end, None] + places[:width] * own
 
         wanted = targets[sources].where(own, IGNORE)
-        parts.append(Inputs.of(ids[sources], wanted).to(device))
+        own[0, 0] = True  # a router's loss is a mean over these
+        parts.append(replace(_Padded.of(ids[sources], wanted), own=own).to(device))
         chosen.append(sources[wanted != IGNORE])
 
     everywhere = torch.cat(chosen)

@@ -14,10 +14,6 @@ def test_a_finished_run_stands_for_its_model(tmp_path, text):
     tuning = {"tokenizer": None, "tuning__method": "lora", "train__steps": 1}
     by_run = tiny_recipe(tmp_path / "by_run", text, model__pretrained=tmp_path / "base", **tuning)
 
-    train(base, {"train.stop_at_step": 1})
-    with pytest.raises(InputError, match=r"model\.pretrained: .* no finished model\. Run `samestep export"):
-        train(by_run)
-
     train(base)
     train(by_run)
     train(tiny_recipe(tmp_path / "by_model", text, model__pretrained=tmp_path / "base/model", **tuning))

@@ -181,6 +181,14 @@ def test_lora_exports_the_model_that_trained(tmp_path, text, arch, keys):
         )
 
 
+def test_from_scratch_the_rules_for_a_layers_parents_apply(tmp_path, text):
+    keys = {"model__config__pad_token_id": 0, "model__config__hidden_size": 96}
+    found = initial_model(tiny_recipe(tmp_path / "run", text, "modernbert-decoder", **keys), tmp_path)
+    stock = AutoModelForCausalLM.from_config(found.config).state_dict()
+    for name, tensor in found.state_dict().items():
+        assert tensor.std() == pytest.approx(stock[name].std(), rel=0.1), name
+
+
 def test_from_scratch_a_parameter_with_no_rule_is_as_its_constructor_made_it(tmp_path, text):
     model = initial_model(
         tiny_recipe("unused", text, "apertus", model__config__num_key_value_heads=1), tmp_path

@@ -10,7 +10,7 @@ from samestep.model import behaviour
 from samestep.model.behaviour import observe
 from samestep.model.inputs import Inputs
 from samestep.model.meta import build_meta
-from samestep.model.stand_in import with_short_windows
+from samestep.model.stand_in import standing_in, with_short_windows
 from samestep.model.unpacking import CALLS, unpack
 
 # Wide enough that the stand-in's matrices have no memory.
@@ -108,3 +108,33 @@ def test_one_long_example_does_not_pad_the_short_ones():
     positions = torch.cat([torch.arange(size) for size in [1024, *[8] * 96, *[64] * 4]])[None]
     parts, _ = unpack(Inputs.of(positions, positions, positions))
     assert sum(part.input_ids.numel() for part in parts) == positions.numel()
+
+
+@pytest.mark.parametrize(("first_context", "isolates"), [(32, False), (64, True)])
+def test_a_rotation_that_follows_the_longest_example_does_not_isolate(chat, first_context, isolates):
+    rotary = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    keys = {"original_max_position_embeddings": first_context, "pad_token_id": 0}
+    config = AutoConfig.for_model("phi3", rope_parameters=rotary, **WIDE | keys)
+    found = observe(build_meta(with_short_windows(config, chat.data.seq_len)), chat)
+    assert found == behaviour.Behaviour(streamlined=True, isolates=isolates, minds_padding=not isolates)
+
+
+def test_a_model_that_could_not_be_tried_is_not_padded(chat):
+    meta_model = meta_model_of("llama")
+    meta_model.model.norm = nn.Linear(3, 3)
+    found = observe(meta_model, chat)
+    assert found.failure
+    assert found.minds_padding
+
+
+def test_the_stand_in_multiplies_expanded_keys_truly():
+    keys, queries = torch.randn(1, 8, 5).expand(4, 8, 5), torch.randn(4, 5, 8)
+    expected = queries @ keys
+    with standing_in(meta_model_of("llama")):
+        torch.testing.assert_close(queries @ keys, expected)
+
+
+def test_a_routers_loss_is_not_told_that_padding_is_text():
+    positions = torch.cat([torch.arange(size) for size in (3, 5, 6, 7, 11)])[None]
+    parts, _ = unpack(Inputs.of(positions, positions, positions))
+    assert sum(int(part.unpadded().sum()) for part in parts) == positions.numel()

@@ -11,7 +11,7 @@ GPT2_FINGERPRINT = "bd482fd8e6ef895d175812298dd3b3dc"
 
 # Releases of Transformers spell one normalizer or pre-tokenizer in several ways, so these two are known by
 # what they do to texts.
-_PROBES = (
+PROBES = (
     "The quick brown Fox's DOG'S camelCase snake_case isn't 1234567 3.14, x86-64 a/b (c)... $5!?",
     "  two  spaces   three\tTab\t\tx\n\nline \n indented\r\n        eight.\n/path  ",
     " caf\u00e9 cafe\u0301 \u00c9\u00df \ufb01 "
@@ -30,7 +30,7 @@ def fingerprint_of(backend: tokenizers.Tokenizer, tree: dict[str, Any], separato
         [pair if isinstance(pair, str) else " ".join(pair) for pair in model.get("merges", [])],
         np.array(scores, "<f4").tobytes().hex(),  # JSON loses a double's last digit
         sorted(token["id"] for token in tree["added_tokens"] if not token["special"]),
-        [backend.encode(probe, add_special_tokens=False).ids for probe in _PROBES],
+        [backend.encode(probe, add_special_tokens=False).ids for probe in PROBES],
         separator,
     ]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]

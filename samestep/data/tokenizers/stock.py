@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from samestep.console import warn
 from samestep.data.tokenizers.builtin import END_OF_TEXT
+from samestep.data.tokenizers.fingerprint import PROBES
 from samestep.data.tokenizers.tokenizer import MODEL_FILE, Tokenizer
 from samestep.errors import InputError, first_line
 
@@ -19,11 +21,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 KINDS = "a Hub id, a folder, a SentencePiece .model file, tiktoken:NAME, gpt2, bytes or chars"
-NEEDS_TRUST = (
-    "has code of its own, which samestep does not run unasked. If you trust it, pass --trust-remote-code "
-    "(in Python, trust_remote_code=True)."
-)
+TO_TRUST = "If you trust that code, pass --trust-remote-code (in Python, trust_remote_code=True)."
 
+_SETTINGS = "tokenizer_config.json"
 _trusted = ContextVar("trusted", default=False)
 
 
@@ -40,13 +40,25 @@ def trusting_tokenizers(trust_remote_code: bool) -> Iterator[None]:
 def stock_tokenizer(location: str, name: str, revision: str | None) -> Tokenizer:
     from transformers import AutoTokenizer, PreTrainedConfig
 
+    offered = False
     try:
+        settings = _settings(location, revision)
+        offered = bool(settings.get("auto_map"))
+        trusted = offered and _trusted.get()
         # For a few model types Transformers overrules the saved class, which older releases got wrong.
-        options = {"config": PreTrainedConfig()} if _saved_by_transformers_5(location) else {}
-        stock = AutoTokenizer.from_pretrained(location, revision=revision, trust_remote_code=False, **options)
+        saved_by_5 = Path(location).is_dir() and {"backend", "tokenizer_class"} <= settings.keys()
+        options = {"config": PreTrainedConfig()} if trusted or saved_by_5 else {}
+        stock = AutoTokenizer.from_pretrained(
+            location, revision=revision, trust_remote_code=trusted, **options
+        )
     except Exception as error:  # the Rust library raises bare Exceptions
+        if offered and not _trusted.get():
+            raise InputError(f"tokenizer: {name} needs code of its own. {TO_TRUST}") from None
         raise InputError(f"tokenizer: cannot load {name} ({first_line(error)}). Give {KINDS}.") from None
-    return from_transformers(stock, name)
+
+    if offered and not trusted:
+        warn(f"tokenizer: {name} has code of its own, but {type(stock).__name__} runs. {TO_TRUST}")
+    return _without_code(stock, name) if trusted else from_transformers(stock, name)
 
 
 def from_transformers(stock: "PreTrainedTokenizerBase", name: str) -> Tokenizer:
@@ -99,9 +111,30 @@ def _sentencepiece_model(stock: "PreTrainedTokenizerBase") -> bytes | None:
     return next((file.read_bytes() for file in files if file.name == MODEL_FILE and file.is_file()), None)
 
 
-def _saved_by_transformers_5(location: str) -> bool:
-    settings = Path(location, "tokenizer_config.json")
-    return settings.is_file() and {"backend", "tokenizer_class"} <= json.loads(settings.read_bytes()).keys()
+def _settings(location: str, revision: str | None) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    file = Path(location, _SETTINGS)
+    if not Path(location).is_dir():
+        with suppress(Exception):  # Transformers is asked next, and says what is wrong
+            file = Path(hf_hub_download(location, _SETTINGS, revision=revision))
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _without_code(stock: "PreTrainedTokenizerBase", name: str) -> Tokenizer:
+    """The definition that a tokenizer's own code has built, which needs that code no longer."""
+    tokenizer = from_transformers(stock, name)
+    for text in PROBES:
+        if tokenizer.encode(text) != stock.encode(text, add_special_tokens=False):
+            raise InputError(
+                f"tokenizer: the code of {name} gives other ids than its tokenizer.json, for {text!r}. Move "
+                "what it does to the text into that file's normalizer."
+            )
+
+    settings = json.loads(tokenizer.files[_SETTINGS]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings.pop("auto_map", None)
+    files = {file: content for file, content in tokenizer.files.items() if not file.endswith(".py")}
+    return replace(tokenizer, files=files | {_SETTINGS: json.dumps(settings, indent=2).encode()})
 
 
 def _separator(stock: "PreTrainedTokenizerBase") -> int | None:
