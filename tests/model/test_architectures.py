@@ -186,7 +186,7 @@ def test_from_scratch_the_rules_for_a_layers_parents_apply(tmp_path, text):
     found = initial_model(tiny_recipe(tmp_path / "run", text, "modernbert-decoder", **keys), tmp_path)
     stock = AutoModelForCausalLM.from_config(found.config).state_dict()
     for name, tensor in found.state_dict().items():
-        assert tensor.std() == pytest.approx(stock[name].std(), rel=0.1), name
+        assert float(tensor.std()) == pytest.approx(float(stock[name].std()), rel=0.1), name
 
 
 def test_from_scratch_a_parameter_with_no_rule_is_as_its_constructor_made_it(tmp_path, text):
