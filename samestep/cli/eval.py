@@ -1,4 +1,4 @@
-"""Score a model on HellaSwag, or take its loss on any text."""
+"""Score a model on HellaSwag or lm-evaluation-harness's tasks, or take its loss on any text."""
 
 import argparse
 import json
@@ -11,7 +11,10 @@ from samestep.cli._inference import add_model, model_options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument(
-        "--task", default="hellaswag", choices=["hellaswag", "loss"], help="default: hellaswag"
+        "--task",
+        default="hellaswag",
+        choices=["hellaswag", "loss", "harness"],
+        help="default: hellaswag, or harness with --tasks",
     )
     parser.add_argument(
         "--data", metavar="FILE", help="a file, folder or glob; HellaSwag's default is the Hub"
@@ -36,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="tokens in a row (default: a run's own, else the model's context up to 1024)",
     )
+    harness = parser.add_argument_group("harness")
+    harness.add_argument("--tasks", default=(), metavar="A,B", help="lm-evaluation-harness's tasks or groups")
+    harness.add_argument("--task-folder", metavar="FOLDER", help="of YAML task files of your own")
+    harness.add_argument(
+        "--fewshot", type=int, metavar="N", help="solved examples (default: each task's own)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -49,6 +58,9 @@ def run(args: argparse.Namespace) -> None:
         convention=args.convention,
         field=args.field,
         seq_len=args.seq_len,
+        tasks=args.tasks,
+        task_folder=args.task_folder,
+        fewshot=args.fewshot,
         batch_tokens=args.batch_tokens,
         **model_options(args),
     ).as_dict()
@@ -56,7 +68,18 @@ def run(args: argparse.Namespace) -> None:
     if args.json:  # which has no NaN
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in scores.items()}))
     else:
-        print(*(_hellaswag_lines(scores) if args.task == "hellaswag" else _loss_lines(scores)), sep="\n")
+        lines = _task_lines if args.tasks else _hellaswag_lines if args.task == "hellaswag" else _loss_lines
+        print(*lines(scores), sep="\n")
+
+
+def _task_lines(scores: Mapping[str, float]) -> Iterator[str]:
+    shown = [name for name in scores if not name.partition(",")[0].endswith("_stderr")]
+    for name in shown:
+        metric, comma, rest = name.partition(",")
+        error = scores.get(f"{metric}_stderr{comma}{rest}")
+        yield f"{name:<{max(map(len, shown))}}  {scores[name]:.4f}" + (
+            "" if error is None else f" ± {error:.4f}"
+        )
 
 
 def _hellaswag_lines(scores: Mapping[str, float]) -> Iterator[str]:

@@ -23,6 +23,14 @@ class Eval(Section):
     """Score it as build-nanogpt does, as lm-evaluation-harness does, or both ways in twice the time."""
     hellaswag_items: Count | None = None
     """Score only this many items, from the first."""
+    tasks: Annotated[list[str], OneOrMore] = Field(default_factory=list)
+    """Also score these tasks, groups or tags of lm-evaluation-harness. Needs the extra `harness`."""
+    task_folder: str | None = None
+    """A folder of task files of your own, in the harness's YAML. They cannot run code."""
+    task_limit: Count | None = None
+    """Score only this many items of each task, from the first."""
+    task_fewshot: Whole | None = None
+    """Solved examples before each item; each task's own number if unset."""
 
 
 class Sampling(Section):

@@ -1,1 +1,1 @@
-"""Scores: validation loss and HellaSwag."""
+"""Scores: validation loss, HellaSwag and the tasks of lm-evaluation-harness."""

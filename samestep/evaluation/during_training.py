@@ -7,6 +7,7 @@ from samestep.config import Recipe
 from samestep.config.evaluation import Prompt
 from samestep.data.corpus import Corpus
 from samestep.errors import InputError
+from samestep.evaluation.harness import Harness
 from samestep.evaluation.hellaswag import HellaSwag, read_items
 from samestep.evaluation.validation import Validation
 from samestep.inference.prompting import Prompter
@@ -21,12 +22,18 @@ class Evaluator:
     random state.
     """
 
-    def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
+    def __init__(self, recipe: Recipe, corpus: Corpus, context: int | None = None) -> None:
+        """`context` is the scorer's. From scratch that is `data.seq_len`, and need not be given."""
         self._recipe = recipe
         self._validation = Validation(
-            corpus.val, tokens=recipe.eval.tokens, seq_len=recipe.data.seq_len, packed=corpus.packed
+            corpus.val,
+            corpus.tokenizer,
+            tokens=recipe.eval.tokens,
+            seq_len=recipe.data.seq_len,
+            packed=corpus.packed,
         )
         self._hellaswag = _hellaswag(recipe, corpus) if recipe.eval.hellaswag else None
+        self._harness = _harness(recipe, corpus, context) if recipe.eval.tasks else None
         self._prompts = _Prompts(recipe, corpus) if recipe.samples.prompts else None
 
     @property
@@ -36,9 +43,10 @@ class Evaluator:
     def scores(self, scorer: Scorer, micro_batch_size: int) -> dict[str, float]:
         """The keys to add to this step's metrics; none when there is nothing to evaluate."""
         scores = self._validation.scores(scorer, micro_batch_size)
-        if self._hellaswag:
-            found = self._hellaswag.scores(scorer, micro_batch_size * self._recipe.data.seq_len)
-            scores |= {f"hellaswag/{name}": value for name, value in found.as_dict().items()}
+        for prefix, benchmark in [("hellaswag", self._hellaswag), ("tasks", self._harness)]:
+            if benchmark:
+                found = benchmark.scores(scorer, micro_batch_size * self._recipe.data.seq_len)
+                scores |= {f"{prefix}/{name}": value for name, value in found.as_dict().items()}
         return scores
 
     def samples(self, scorer: Scorer, step: int) -> list[Sample]:
@@ -53,6 +61,21 @@ def _hellaswag(recipe: Recipe, corpus: Corpus) -> HellaSwag:
         return HellaSwag(items, corpus.tokenizer, recipe.eval.hellaswag_convention)
     except InputError as error:
         raise InputError(f"eval.hellaswag: {error} To train without it, set eval.hellaswag=false.") from None
+
+
+def _harness(recipe: Recipe, corpus: Corpus, context: int | None) -> Harness:
+    try:
+        return Harness(
+            recipe.eval.tasks,
+            corpus.tokenizer,
+            folder=recipe.eval.task_folder,
+            limit=recipe.eval.task_limit,
+            fewshot=recipe.eval.task_fewshot,
+            stop_ids=corpus.stop_ids,
+            context=context if recipe.model.pretrained else recipe.data.seq_len,
+        )
+    except InputError as error:
+        raise InputError(f"eval.tasks: {error}") from None
 
 
 class _Prompts:

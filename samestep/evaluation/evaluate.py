@@ -1,6 +1,7 @@
 """Scoring a finished model."""
 
 import os
+from collections.abc import Sequence
 from itertools import islice
 from typing import Literal, get_args
 
@@ -8,12 +9,13 @@ from samestep.checkpoint.run_folder import RunFolder
 from samestep.config.evaluation import Convention
 from samestep.data.reading import find_files, read_documents
 from samestep.errors import InputError
+from samestep.evaluation.harness import Harness, HarnessScores
 from samestep.evaluation.hellaswag import HellaSwag, HellaSwagScores, read_items
 from samestep.evaluation.text_loss import TextLoss, text_loss
 from samestep.files import user_path
 from samestep.inference.loading import Loaded, ModelName, Precision, load
 
-Task = Literal["hellaswag", "loss"]
+Task = Literal["hellaswag", "loss", "harness"]
 
 DEFAULT_SEQ_LEN = 1024
 CPU_BATCH_TOKENS = 1024  # larger batches only add padding there
@@ -29,17 +31,23 @@ def evaluate(
     convention: Convention = "both",
     field: str | None = None,
     seq_len: int | None = None,
+    tasks: str | Sequence[str] = (),
+    task_folder: str | os.PathLike[str] | None = None,
+    fewshot: int | None = None,
     batch_tokens: int | None = None,
     tokenizer: str | None = None,
     device: str = "auto",
     precision: Precision = "auto",
-) -> HellaSwagScores | TextLoss:
+) -> HellaSwagScores | TextLoss | HarnessScores:
     """Score a Hub model, a model folder or a run: `HellaSwagScores`, or a `TextLoss` for the task `loss`.
 
     `data` is a file, folder or glob, of which the first `limit` items or documents are used. HellaSwag's
     default is the Hub's validation set, scored by `convention`. The loss is of each record's `field`, in rows
     of `seq_len`: by default a run's own, else the model's context up to 1,024. `batch_tokens` changes only
     speed and memory. `precision="auto"` is bf16 on a GPU that has it, and fp32 elsewhere.
+
+    With `tasks`, the task is `harness` and the result `HarnessScores`. They are lm-evaluation-harness's or
+    from the YAML files in `task_folder`, in a list or between commas, each with `fewshot` examples.
     """
     for name, word, known in [
         ("task", task, get_args(Task)),
@@ -51,6 +59,22 @@ def evaluate(
         if count is not None and count < 1:
             raise InputError(f"{name}: should be at least 1, not {count}.")
     path = None if data is None else os.fspath(data)
+
+    names = [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks) if name.strip()]
+    if names or task == "harness" or task_folder is not None or fewshot is not None:
+        if not names:
+            raise InputError("tasks: name the harness's tasks to score, as in --tasks arc_easy,piqa.")
+        if task == "loss" or path or field or seq_len or convention != "both":
+            raise InputError(
+                "tasks: each has its own data. Leave out task, data, field, seq_len and convention."
+            )
+        if fewshot is not None and fewshot < 0:
+            raise InputError(f"fewshot: should be at least 0, not {fewshot}.")
+        loaded = load(model, tokenizer=tokenizer, device=device, precision=precision)
+        harness = _harness(
+            loaded, names, None if task_folder is None else os.fspath(task_folder), limit, fewshot
+        )
+        return harness.scores(loaded.scorer, batch_tokens or default_batch_tokens(loaded))
 
     if task == "hellaswag":
         if field or seq_len:
@@ -77,6 +101,24 @@ def evaluate(
 
 def default_batch_tokens(loaded: Loaded) -> int:
     return CPU_BATCH_TOKENS if loaded.model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+
+
+def _harness(
+    loaded: Loaded, names: list[str], folder: str | None, limit: int | None, fewshot: int | None
+) -> Harness:
+    ends = loaded.model.generation_config.eos_token_id
+    try:
+        return Harness(
+            names,
+            loaded.tokenizer,
+            folder=folder,
+            limit=limit,
+            fewshot=fewshot,
+            stop_ids=ends if isinstance(ends, list) else [ends],
+            context=loaded.scorer.context,
+        )
+    except InputError as error:
+        raise InputError(f"tasks: {error}") from None
 
 
 def _seq_len(asked: int | None, run: RunFolder, context: int | None) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 
 from samestep.data.fingerprints import fingerprint_of
 from samestep.data.rows import IGNORE, Ids, Rows, RowSource
+from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 from samestep.evaluation.sharing import share_out
+from samestep.evaluation.token_bytes import TokenBytes
 from samestep.model.scorer import Scorer
 
 MAX_EXPONENT = 700  # e to a little more than this is beyond a float
@@ -23,8 +26,11 @@ def perplexity(loss: float) -> float:
 class Validation:
     """The first rows of each source, `tokens` in all at most."""
 
-    def __init__(self, sources: Sequence[RowSource], *, tokens: int, seq_len: int, packed: bool) -> None:
+    def __init__(
+        self, sources: Sequence[RowSource], tokenizer: Tokenizer, *, tokens: int, seq_len: int, packed: bool
+    ) -> None:
         self._sources = [source for source in sources if tokens and len(source)]
+        self._tokenizer = tokenizer
         self._packed = packed
 
         if tokens < (least := seq_len * len(self._sources)):
@@ -43,7 +49,7 @@ class Validation:
         return fingerprint_of([source.fingerprint for source in self._sources], self._counts)
 
     def scores(self, scorer: Scorer, micro_batch_size: int) -> dict[str, float]:
-        """Loss and perplexity over trained tokens: overall and, where there are several, by source."""
+        """Loss, perplexity and bits per byte of trained tokens: overall, and for each of several sources."""
         if not self._sources:
             return {}
 
@@ -60,19 +66,26 @@ class Validation:
 
         scores = {}
         for suffix, group in groups.items():
-            loss, tokens = group.sum(axis=0).tolist()
+            loss, tokens, size = group.sum(axis=0).tolist()
             if tokens:
                 scores[f"val_loss{suffix}"] = loss / tokens
                 scores[f"val_perplexity{suffix}"] = perplexity(loss / tokens)
+            if size:
+                scores[f"val_bpb{suffix}"] = loss / math.log(2) / size
         return scores
 
+    @cached_property
+    def _bytes(self) -> TokenBytes:
+        return TokenBytes(self._tokenizer)
+
     def _sums(self, scorer: Scorer, batch: Ids) -> NDArray[np.float64]:
-        """Each row's summed loss and its count of trained tokens, [rows, 2]."""
+        """Each row's summed loss, its count of trained tokens and their bytes, [rows, 3]."""
         rows = self._read(scorer, batch)
         targets = torch.from_numpy(rows.targets)
         position_ids = torch.from_numpy(rows.position_ids) if self._packed else None
         losses = scorer.token_losses(torch.from_numpy(rows.input_ids), targets, position_ids)
-        return torch.stack([losses.double().sum(1), (targets != IGNORE).double().sum(1)], dim=1).numpy()
+        counts = (rows.targets != IGNORE).sum(1), self._bytes.of(rows.input_ids, rows.targets)
+        return np.stack([losses.double().sum(1).numpy(), *counts], axis=1)
 
     def _read(self, scorer: Scorer, batch: Ids) -> Rows:
         """If one process cannot, all raise its error, so that none waits and the run can still be saved."""

@@ -27,7 +27,7 @@ from samestep.publishing.privacy import (
 CARD = "README.md"
 CURVE = "loss.png"
 
-_SCORES = ("val_loss", "val_perplexity", "hellaswag/")
+_SCORES = ("val_loss", "val_perplexity", "val_bpb", "hellaswag/", "tasks/")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 

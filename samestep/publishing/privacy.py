@@ -71,7 +71,7 @@ def public_line(line: Line, paths: list[str]) -> Line:
 
 def _public_key(key: str, paths: list[str]) -> str:
     score, _, source = key.partition("/")
-    return f"{score}/{without_folders(source, paths)}" if "/" in source else key
+    return f"{score}/{without_folders(source, paths)}" if "/" in source and score != "tasks" else key
 
 
 def public_name(name: str, run: RunFolder) -> str:
@@ -87,7 +87,11 @@ def public_recipe(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
     for section, key in [(tree, "tokenizer"), (tree["model"], "pretrained"), *((s, "hub") for s in sources)]:
         if key in section:
             section[key] = public_name(section[key], run)
-    for section, key in [(tree["eval"], "hellaswag"), *((source, "path") for source in sources)]:
+    for section, key in [
+        (tree["eval"], "hellaswag"),
+        (tree["eval"], "task_folder"),
+        *((source, "path") for source in sources),
+    ]:
         if isinstance(section.get(key), str):
             section[key] = last_name(section[key])
 

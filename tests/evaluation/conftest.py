@@ -152,6 +152,7 @@ class Rank:
         self.barrier, self.mailbox = barrier, mailbox
         self.batches = []
         self.stop_checks = 0
+        self.same_rows = True  # as for samples, which every rank draws
 
     def meet(self, call, value=None):
         self.mailbox[self.data_rank] = call, value
@@ -167,7 +168,8 @@ class Rank:
         return self.local.token_losses(input_ids, targets, position_ids, visible)
 
     def next_logits(self, input_ids):
-        assert len({str(ids) for ids in self.meet("next_logits", input_ids.tolist())}) == 1
+        rows = self.meet("next_logits", input_ids.tolist())
+        assert not self.same_rows or len({str(ids) for ids in rows}) == 1
         return self.local.next_logits(input_ids)
 
     def gather(self, value):

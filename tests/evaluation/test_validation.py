@@ -61,7 +61,8 @@ def test_loss_is_the_mean_over_trained_tokens_however_the_work_is_split(
 
     loss = stock_loss(model, val.rows)
     assert results == [results[0]] * ranks
-    assert results[0] == pytest.approx({"val_loss": loss, "val_perplexity": math.exp(loss)}, rel=1e-5)
+    expected = {"val_loss": loss, "val_perplexity": math.exp(loss), "val_bpb": loss / math.log(2)}
+    assert results[0] == pytest.approx(expected, rel=1e-5)
     for scorer in scorers:
         assert len(scorer.batches) == scorer.stop_checks == math.ceil(rows / ranks / micro_batch_size)
         assert all(len(b.targets) <= micro_batch_size and b.position_ids is None for b in scorer.batches)
@@ -78,7 +79,9 @@ def test_sources_share_the_budget_and_a_small_one_leaves_its_part_to_the_others(
     used = {"/web": [web.rows[:5]], "/tiny": [tiny.rows], "/code": [code.rows[:5]]}
     used[""] = [rows for [rows] in used.values()]
     expected = {f"val_loss{name}": stock_loss(model, *rows) for name, rows in used.items()}
-    expected |= {name.replace("loss", "perplexity"): math.exp(loss) for name, loss in expected.items()}
+    for name, loss in list(expected.items()):
+        expected[name.replace("loss", "perplexity")] = math.exp(loss)
+        expected[name.replace("loss", "bpb")] = loss / math.log(2)
     assert scores == pytest.approx(expected, rel=1e-5)
 
 
