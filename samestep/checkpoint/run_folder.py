@@ -3,6 +3,7 @@
 import json
 import os
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 from samestep.checkpoint.journal import read_lines
 from samestep.config import Recipe, load_recipe
 from samestep.errors import InputError
-from samestep.files import is_url, user_path
+from samestep.files import PathLike, is_url, user_path
 
 FORMAT_VERSION = 1
 
@@ -104,3 +105,20 @@ def open_run(path: str | os.PathLike[str]) -> RunFolder:
         raise InputError(f"{run.path} {found}. Name a run's folder, its `run_dir`.")
     run.record()
     return run
+
+
+def open_runs(paths: PathLike | Sequence[PathLike]) -> dict[str, RunFolder]:
+    """Each run once, by its folder's name, with as many of its parents as tell it from the others."""
+    opened = [open_run(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    if not opened:
+        raise InputError("nothing to plot or compare. Name at least one run's folder.")
+
+    distinct = {run.path.resolve(): run for run in opened}.values()
+    runs = {Path(os.path.abspath(run.path)).parts: run for run in distinct}  # noqa: PTH100 (keeps a link's name)
+    named = {}
+    for parts, run in runs.items():
+        depth = 1
+        while depth < len(parts) and sum(other[-depth:] == parts[-depth:] for other in runs) > 1:
+            depth += 1
+        named[str(Path(*parts[-depth:]))] = run
+    return named

@@ -26,7 +26,7 @@ STOPPED = 75
 INTERRUPTED = 130
 
 # Their output is all their work, so they are done when its reader, such as `head`, has seen enough.
-_ONLY_PRINT = ("chat", "eval", "generate", "inspect", "plan", "recipes")
+_ONLY_PRINT = ("chat", "compare", "eval", "generate", "inspect", "plan", "recipes")
 # Into a file or a pipe, they write the model's text exactly.
 _WRITE_TEXT = ("chat", "generate")
 

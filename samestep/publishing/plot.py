@@ -1,11 +1,10 @@
 """A picture of one run, or of several overlaid."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from samestep.checkpoint.run_folder import RunFolder, open_run
+from samestep.checkpoint.run_folder import open_runs
 from samestep.errors import InputError
 from samestep.files import PathLike, replacing, require_writable, user_path
 
@@ -28,23 +27,17 @@ def plot(
 
     if x not in X_KEYS:
         raise InputError(f"x: should be step, tokens or time, not {x!r}.")
-    folders = _open(runs)
+    named = open_runs(runs)
+    folders = list(named.values())
     path = user_path(out, "--out") if out else folders[0].plot if len(folders) == 1 else Path("runs.png")
     kind = _format(path)
 
-    series = [Series(name, run.metrics()) for name, run in zip(_names(folders), folders, strict=True)]
+    series = [Series(name, run.metrics()) for name, run in named.items()]
     picture = render(series, X_KEYS[x], kind)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
         draft.write_bytes(picture)
     return path
-
-
-def _open(runs: PathLike | Sequence[PathLike]) -> list[RunFolder]:
-    opened = [open_run(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-    if not opened:
-        raise InputError("nothing to plot. Name at least one run's folder.")
-    return list({run.path.resolve(): run for run in opened}.values())
 
 
 def _format(path: Path) -> str:
@@ -53,15 +46,3 @@ def _format(path: Path) -> str:
         raise InputError(f"--out: {path} is no picture's name. End it in .png, .svg, .pdf or .jpg.")
     require_writable(path.parent, "--out")
     return kind
-
-
-def _names(runs: Sequence[RunFolder]) -> list[str]:
-    """Each run's folder name, with as many of its parents as tell it from the others."""
-    paths = [Path(os.path.abspath(run.path)).parts for run in runs]  # noqa: PTH100 (keeps a link's name)
-    names = []
-    for parts in paths:
-        depth = 1
-        while depth < len(parts) and sum(other[-depth:] == parts[-depth:] for other in paths) > 1:
-            depth += 1
-        names.append(str(Path(*parts[-depth:])))
-    return names
