@@ -10,22 +10,30 @@ if TYPE_CHECKING:
     from samestep.checkpoint.export import export
     from samestep.config import Recipe, load_recipe, recipes
     from samestep.convert import import_checkpoint
-    from samestep.data.inspection import inspect
     from samestep.data.prepare import prepare
     from samestep.data.tokenizers.training import train_tokenizer
     from samestep.errors import InputError, TrainingError
     from samestep.evaluation.evaluate import evaluate
+    from samestep.evaluation.own import EvalScorer
     from samestep.inference.generate import chat, generate
+    from samestep.model.scores import Batch, Scores
+    from samestep.objectives.base import Objective
+    from samestep.planning.inspection import inspect
     from samestep.planning.plan import plan
     from samestep.planning.verify import verify
     from samestep.publishing.hub import push
     from samestep.publishing.plot import plot
-    from samestep.training.run import train
+    from samestep.training.trainer import Trainer, train
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batch",
+    "EvalScorer",
     "InputError",
+    "Objective",
     "Recipe",
+    "Scores",
+    "Trainer",
     "TrainingError",
     "chat",
     "evaluate",
@@ -45,22 +53,27 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Batch": "model.scores",
+    "EvalScorer": "evaluation.own",
     "InputError": "errors",
+    "Objective": "objectives.base",
     "Recipe": "config",
+    "Scores": "model.scores",
+    "Trainer": "training.trainer",
     "TrainingError": "errors",
     "chat": "inference.generate",
     "evaluate": "evaluation.evaluate",
     "export": "checkpoint.export",
     "generate": "inference.generate",
     "import_checkpoint": "convert",
-    "inspect": "data.inspection",
+    "inspect": "planning.inspection",
     "load_recipe": "config",
     "plan": "planning.plan",
     "plot": "publishing.plot",
     "prepare": "data.prepare",
     "push": "publishing.hub",
     "recipes": "config",
-    "train": "training.run",
+    "train": "training.trainer",
     "train_tokenizer": "data.tokenizers.training",
     "verify": "planning.verify",
 }

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[1]
-CLOSING_PLOT = "samestep.training.stint.plot"
+CLOSING_PLOT = "samestep.training.run.plot"
 
 
 def launch_command(config, *words, flags=()):

@@ -18,7 +18,7 @@ LAYERS = [
     {"inference"},
     {"checkpoint"},
     {"parallel"},
-    {"optim"},
+    {"objectives", "optim"},
     {"model"},
     {"data"},
     {"config"},
@@ -72,7 +72,7 @@ def upward_imports(module):
 
 def layout_imports(module):
     for name in module.imports():
-        for_adam = module.name == "optim/kernels" and (name == "deepspeed" or within(name, ["deepspeed.ops"]))
+        for_adam = module.name == "optim/adamw" and (name == "deepspeed" or within(name, ["deepspeed.ops"]))
         if within(name, LAYOUT_LIBRARIES) and module.part != "parallel" and not for_adam:
             yield name
 
@@ -121,7 +121,7 @@ def test_the_library_has_no(faults, modules):
         (upward_imports, "data/a", "from samestep import train"),
         (layout_imports, "training/a", "from torch.distributed import fsdp"),
         (layout_imports, "optim/a", "import_module('deepspeed')"),
-        (layout_imports, "optim/kernels", "from deepspeed import initialize"),
+        (layout_imports, "optim/adamw", "from deepspeed import initialize"),
         (layout_imports, "model/a", "from deepspeed.ops.adam import FusedAdam"),
         (layout_comparisons, "training/a", "if layout.name in ('zero3', 'fsdp'): pass"),
         (layout_comparisons, "training/a", "layout.name.startswith('zero')"),

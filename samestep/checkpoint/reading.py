@@ -5,12 +5,15 @@
     stock/                   the model's config, generation config and tokenizer
 
 A slice is a stretch of the flattened tensor. A tensor that lies whole in one part has its true shape there.
+Each tensor's `state`, and the index's `optimizer`, which belongs to no tensor, are trees of `optim/state.py`.
+Format 1 had neither: all of a part's keys were sliced, and Adam's count was the run's `updates`.
 """
 
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,8 +26,9 @@ from torch import Tensor
 
 from samestep.checkpoint.tensor_files import checksum_of
 from samestep.errors import InputError, first_line
+from samestep.optim.state import unpack
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX = "index.json"
 STOCK = "stock"
 
@@ -86,6 +90,10 @@ class _Index(_Entry):
 
 def folder_name(step: int) -> str:
     return f"step-{step:08d}"
+
+
+def part_name(rank: int) -> str:
+    return f"part-{rank:05d}.safetensors"
 
 
 def checkpoint_folders(parent: Path) -> dict[int, Path]:
@@ -160,14 +168,53 @@ class Checkpoint:
         pieces = [piece for _, piece in self._pieces(name, "weight", 0, math.inf)]
         return torch.cat(pieces or [torch.empty(0)]).view(self.index["tensors"][name]["shape"])
 
-    def read_into(self, target: Tensor, name: str, key: str, start: int) -> None:
-        """Fill the flat `target` from the stretch of a tensor that begins at `start`."""
-        filled = 0
-        for first, piece in self._pieces(name, key, start, start + len(target)):
-            target.narrow(0, first - start, len(piece)).copy_(piece)
+    def stretch(self, name: str, key: str, start: int, like: Tensor) -> Tensor:
+        """As many numbers as `like` has, from `start` on, with its shape and on its device."""
+        found, filled = None, 0
+        for first, piece in self._pieces(name, key, start, start + like.numel()):
+            found = like.new_empty(like.numel(), dtype=piece.dtype) if found is None else found
+            found.narrow(0, first - start, len(piece)).copy_(piece)
             filled += len(piece)
-        if filled != len(target):
+        if found is None or filled != like.numel():
             raise InputError(f"{self.path}: holds only part of {key}/{name}, so it is not of this model.")
+        return found.view(like.shape)
+
+    def optimizer_state(self, name: str, start: int, like: Tensor) -> dict[Any, Any]:
+        """Of the stretch of a parameter that `like` holds, from `start` on."""
+        if not like.numel():
+            return {}
+        entry = self.index["tensors"][name]
+        file = entry["slices"][0]["file"]
+
+        def read(key: str, sliced: bool) -> Tensor:
+            return (
+                self.stretch(name, key, start, like) if sliced else self._read(file, f"{key}/{name}").clone()
+            )
+
+        tree = entry.get("state") if self.index["format_version"] > 1 else self._state_in_format_1(name, file)
+        return self._unpacked(tree, read, like.device)
+
+    def shared_optimizer_state(self, device: torch.device) -> dict[Any, Any]:
+        tree = self.index.get("optimizer", {"dict": []})
+        return self._unpacked(tree, lambda key, _: self._read(part_name(0), f"{key}/").clone(), device)
+
+    def _unpacked(
+        self, tree: Any, read: Callable[[str, bool], Tensor], device: torch.device
+    ) -> dict[Any, Any]:
+        try:
+            return dict(unpack(tree, read, device))
+        except InputError:
+            raise
+        except (TypeError, ValueError, AttributeError, RecursionError):
+            raise InputError(f"{self.path}: the optimizer's state in {INDEX} cannot be read.") from None
+
+    def _state_in_format_1(self, name: str, file: str) -> dict[str, Any]:
+        with self._opened(file, name) as part:
+            is_muon = f"momentum/{name}" in part.keys()  # noqa: SIM118 (it is no dict)
+        if is_muon:
+            return {"dict": [["momentum", {"sliced": "momentum"}]]}
+        moments = [[key, {"sliced": key}] for key in ("exp_avg", "exp_avg_sq")]
+        return {"dict": [*moments, ["step", self.state["progress"].get("updates", 0)]]}
 
     def _pieces(self, name: str, key: str, start: int, end: float) -> Iterator[tuple[int, Tensor]]:
         if name not in self.index["tensors"]:
@@ -175,13 +222,22 @@ class Checkpoint:
         for stored in self.index["tensors"][name]["slices"]:
             first, last = max(start, stored["start"]), min(end, stored["start"] + stored["length"])
             if first < last:
-                # Opened anew each time: a mapping that stays open counts as this process's memory.
-                path = self.path / stored["file"]
-                try:
-                    with safe_open(path, "pt") as file:
-                        flat = file.get_tensor(f"{key}/{name}").view(-1)
-                        if len(flat) != stored["length"]:
-                            raise InputError(f"{path}: {key}/{name} is not as long as {INDEX} says.")
-                        yield first, flat[first - stored["start"] : last - stored["start"]]
-                except SafetensorError as error:
-                    raise InputError(f"{path}: cannot read {key}/{name} ({first_line(error)}).") from None
+                flat = self._read(stored["file"], f"{key}/{name}").view(-1)
+                if len(flat) != stored["length"]:
+                    raise InputError(
+                        f"{self.path / stored['file']}: {key}/{name} is not as long as {INDEX} says."
+                    )
+                yield first, flat[first - stored["start"] : last - stored["start"]]
+
+    def _read(self, file: str, key: str) -> Tensor:
+        with self._opened(file, key) as part:
+            return part.get_tensor(key)
+
+    @contextmanager
+    def _opened(self, file: str, subject: str) -> Iterator[Any]:
+        """Anew each time: a mapping that stays open counts as this process's memory."""
+        try:
+            with safe_open(self.path / file, "pt") as part:
+                yield part
+        except SafetensorError as error:
+            raise InputError(f"{self.path / file}: cannot read {subject} ({first_line(error)}).") from None

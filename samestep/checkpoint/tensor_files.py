@@ -12,10 +12,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from samestep.files import replacing
+from samestep.model.torch_internals import is_view
 
 _DTYPES = {
     torch.float32: "F32",
     torch.float64: "F64",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int8: "I8",
+    torch.int16: "I16",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.uint8: "U8",
@@ -46,7 +51,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> Checksum:
             for piece in tensor.reshape(-1).split(_PIECE):
                 if not piece.isfinite().all():
                     raise FloatingPointError(f"{key} holds an infinity or a NaN, so it is not saved")
-                data = piece.cpu().numpy().tobytes()
+                data = piece.cpu().view(torch.uint8).numpy().tobytes()
                 digest.update(data)
                 file.write(data)
         file.flush()
@@ -57,7 +62,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> Checksum:
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     """A stock model's weight file."""
     # Tensors split from one may share its memory, which the format forbids.
-    apart = {k: t.contiguous() if t._base is None else t.contiguous().clone() for k, t in tensors.items()}
+    apart = {k: t.contiguous().clone() if is_view(t) else t.contiguous() for k, t in tensors.items()}
     with replacing(path) as draft:
         save_file(apart, draft, metadata={"format": "pt"})
         follow_umask(draft)

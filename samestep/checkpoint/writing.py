@@ -8,14 +8,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from samestep.checkpoint.reading import FORMAT_VERSION, INDEX, STOCK, index_checksum
+from torch import Tensor
+
+from samestep.checkpoint.reading import FORMAT_VERSION, INDEX, STOCK, index_checksum, part_name
 from samestep.checkpoint.tensor_files import Checksum, checksum_of, write_tensors
 from samestep.files import flush_to_disk, remove, write_json
-from samestep.parallel.layout import Slice
+from samestep.optim.state import Packed
 from samestep.parallel.world import World
 
-# A file, and the name, start and length of each of its slices.
-Part = tuple[str, Checksum, list[tuple[str, int, int]]]
+
+@dataclass(frozen=True)
+class Slice:
+    """A stretch of one trained parameter, with the optimizer's state for it."""
+
+    name: str
+    start: int
+    weight: Tensor
+    state: Packed
 
 
 @dataclass(frozen=True)
@@ -25,17 +34,22 @@ class Snapshot:
     state: dict[str, Any]
     shapes: Mapping[str, tuple[int, ...]]
     slices: Sequence[Slice]
-    stock_files: Mapping[str, bytes]  # the main process's are written
+    # Of these, the main process's are written.
+    optimizer: Packed
+    stock_files: Mapping[str, bytes]
 
     def copied(self) -> Self:
         """On the host, and safe from further updates."""
-        copies = [
-            replace(
-                piece, tensors={key: tensor.to("cpu", copy=True) for key, tensor in piece.tensors.items()}
-            )
-            for piece in self.slices
-        ]
-        return replace(self, slices=copies)
+
+        def copy(packed: Packed) -> Packed:
+            return replace(packed, tensors={key: t.to("cpu", copy=True) for key, t in packed.tensors.items()})
+
+        slices = [replace(s, weight=s.weight.to("cpu", copy=True), state=copy(s.state)) for s in self.slices]
+        return replace(self, slices=slices, optimizer=copy(self.optimizer))
+
+
+# A file, and for each of its slices the name, start, length and tree of state.
+_Written = tuple[str, Checksum, list[tuple[str, int, int, Any]]]
 
 
 def write_checkpoint(folder: Path, snapshot: Snapshot, world: World) -> None:
@@ -43,7 +57,7 @@ def write_checkpoint(folder: Path, snapshot: Snapshot, world: World) -> None:
     draft = folder.with_name(f".{folder.name}.partial")
     try:
         world.on_main(lambda: _start(draft, snapshot.stock_files))
-        parts = world.each(lambda: _write_part(draft / f"part-{world.rank:05d}.safetensors", snapshot))
+        parts = world.each(lambda: _write_part(draft, snapshot, world.rank))
         world.on_main(lambda: _finish(draft, folder, snapshot, parts))
     except (OSError, FloatingPointError):
         if world.is_main:
@@ -68,23 +82,25 @@ def _start(draft: Path, stock_files: Mapping[str, bytes]) -> None:
     flush_to_disk(draft / STOCK)
 
 
-def _write_part(path: Path, snapshot: Snapshot) -> Part:
-    tensors, stretches = {}, []
+def _write_part(draft: Path, snapshot: Snapshot, rank: int) -> _Written:
+    tensors = {f"{key}/": tensor for key, tensor in snapshot.optimizer.tensors.items() if rank == 0}
     for piece in snapshot.slices:
-        shape, length = snapshot.shapes[piece.name], len(piece.tensors["weight"])
-        if length:
-            stretches.append((piece.name, piece.start, length))
-            for key, tensor in piece.tensors.items():
-                tensors[f"{key}/{piece.name}"] = tensor.view(shape) if length == math.prod(shape) else tensor
-    return path.name, write_tensors(path, tensors), stretches
+        shape = snapshot.shapes[piece.name]
+        for key, tensor in {"weight": piece.weight, **piece.state.tensors}.items():
+            is_whole = tensor.shape == piece.weight.shape and tensor.numel() == math.prod(shape)
+            tensors[f"{key}/{piece.name}"] = tensor.reshape(shape) if is_whole else tensor
+    stretches = [(s.name, s.start, s.weight.numel(), s.state.tree) for s in snapshot.slices]
+    return part_name(rank), write_tensors(draft / part_name(rank), tensors), stretches
 
 
-def _finish(draft: Path, folder: Path, snapshot: Snapshot, parts: Sequence[Part]) -> None:
+def _finish(draft: Path, folder: Path, snapshot: Snapshot, parts: Sequence[_Written]) -> None:
     files = {f"{STOCK}/{name}": checksum_of(draft / STOCK / name) for name in snapshot.stock_files}
     tensors: dict[str, Any] = {name: {"shape": list(s), "slices": []} for name, s in snapshot.shapes.items()}
     for file, checksum, stretches in parts:
         files[file] = checksum
-        for name, start, length in stretches:
+        for name, start, length, tree in stretches:
+            if tensors[name].setdefault("state", tree) != tree:
+                raise FloatingPointError(f"the optimizer's numbers for {name} differ between its slices")
             tensors[name]["slices"].append({"file": file, "start": start, "length": length})
 
     for name, entry in tensors.items():
@@ -94,6 +110,7 @@ def _finish(draft: Path, folder: Path, snapshot: Snapshot, parts: Sequence[Part]
             raise RuntimeError(f"the processes' slices of {name} do not make up the whole of it")
 
     index = {"format_version": FORMAT_VERSION, "state": snapshot.state, "tensors": tensors, "files": files}
+    index["optimizer"] = snapshot.optimizer.tree
     write_json(draft / INDEX, index | {"xxh3": index_checksum(index)})
     remove(folder)
     draft.rename(folder)

@@ -19,6 +19,10 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(takes_recipe=True)
 
 
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trust-remote-code", action="store_true", help="let a model's own Python code run")
+
+
 def parse_with_overrides(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     """Each `--key=value` joins the words of `add_recipe` as `key=value`, after the others, so it wins."""
     flags = ["help", *re.findall(r"--([\w-]+)", parser.format_usage())]

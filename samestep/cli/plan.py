@@ -4,11 +4,12 @@ import argparse
 import dataclasses
 import json
 
-from samestep.cli._arguments import add_recipe, recipe_and_overrides
+from samestep.cli._arguments import add_recipe, add_trust, recipe_and_overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
+    add_trust(parser)
     parser.add_argument(
         "--layout",
         help="single, ddp, zero1, zero2, zero3, fsdp or pipeline; a bundled layout; or a launch config",
@@ -25,7 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from samestep.planning.plan import plan
 
-    found = plan(*recipe_and_overrides(args), layout=args.layout, gpus=args.gpus, gpu_memory=args.gpu_memory)
+    found = plan(
+        *recipe_and_overrides(args),
+        layout=args.layout,
+        gpus=args.gpus,
+        gpu_memory=args.gpu_memory,
+        trust_remote_code=args.trust_remote_code,
+    )
     facts = {key: value for key, value in dataclasses.asdict(found).items() if key != "summary"}
     verdicts = {"fits": found.fits, "fits_free_hub": found.fits_free_hub}
     print(json.dumps(facts | verdicts) if args.json else found)

@@ -19,7 +19,7 @@ from samestep.model.anatomy import aux_loss_weight, blocks_of, is_output_project
 from samestep.model.attention import attention_for_any_length, use_unmasked_attention
 from samestep.model.custom import is_custom
 from samestep.model.inputs import Inputs
-from samestep.model.language_model import LanguageModel
+from samestep.model.language_model import LanguageModel, StepLoss
 from samestep.model.stand_in import standing_in, zero
 
 _ROW = 48
@@ -157,7 +157,7 @@ def _stock_losses(model: PreTrainedModel, ids: Tensor, targets: Tensor) -> Tenso
 def _gives(language_model: LanguageModel, batch: Inputs, expected: Tensor) -> bool:
     try:
         if language_model.aux_weight and batch.position_ids is not None:
-            language_model(batch, "loss")  # a router's loss takes a mask of its own
+            language_model(batch, StepLoss())  # a router's loss takes a mask of its own
         return _agree(language_model(batch, "token_losses"), expected)
     except Exception:  # a model that takes no positions, or no such mask, raises kinds of its own
         return False

@@ -30,6 +30,7 @@ class Compute:
     frozen_dtype: torch.dtype
     fast_paths: frozenset[FastPath]
     in_lockstep: bool = False  # every process must call the model equally often
+    offload: bool = False  # the optimizer runs on the host
 
 
 class ModelBuilder:

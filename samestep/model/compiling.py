@@ -11,18 +11,18 @@ from samestep.config.training import Train
 from samestep.errors import first_line
 from samestep.model.device_memory import is_out_of_memory
 from samestep.model.head import Step, eager_step
+from samestep.model.torch_internals import (
+    compile_options,
+    dynamo_errors,
+    dynamo_settings,
+    mark_length_dynamic,
+)
 
 _CUDA_GRAPHS = "triton.cudagraphs"
-_DYNAMO = {
-    # Cutting a graph at DDP's buckets overlaps nothing more when each block is a graph already.
-    "optimize_ddp": False,
-    # Transformers sets and resets a variable around a Llama's attention, which a recomputation need not.
-    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
-}
 
 
 def asks_for_cuda_graphs(settings: Train) -> bool:
-    return bool(torch._inductor.list_mode_options(settings.compile_mode).get(_CUDA_GRAPHS))
+    return bool(compile_options(settings.compile_mode).get(_CUDA_GRAPHS))
 
 
 def compile_blocks(blocks: nn.ModuleList, settings: Train, *, cuda_graphs: bool) -> dict[int, str]:
@@ -43,15 +43,15 @@ def compile_head_step(settings: Train) -> Step:
 
     def step(logits: Tensor, targets: Tensor, vocabulary: int, scale: Tensor) -> tuple[Tensor, Tensor]:
         for tensor in (logits, targets):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        with torch._dynamo.config.patch(_DYNAMO):
+            mark_length_dynamic(tensor)
+        with dynamo_settings():
             return compiled(logits, targets, vocabulary, scale)
 
     return step
 
 
 def _options(settings: Train, *, cuda_graphs: bool) -> dict[str, Any]:
-    options = dict(torch._inductor.list_mode_options(settings.compile_mode)) | {_CUDA_GRAPHS: cuda_graphs}
+    options = compile_options(settings.compile_mode) | {_CUDA_GRAPHS: cuda_graphs}
     return options | ({"coordinate_descent_tuning": True} if settings.coordinate_descent_tuning else {})
 
 
@@ -63,17 +63,17 @@ def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
 def _guarded(
     block: nn.Module, compiled: Callable[..., tuple[Any, bool]], index: int, eager: dict[int, str]
 ) -> Callable[..., Any]:
-    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+    too_many_graphs, uncompilable = dynamo_errors()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         # Evaluation has many shapes, and compiling for each would cost more than it saves.
         if torch.is_grad_enabled() and index not in eager:
             try:
-                with torch._dynamo.config.patch(_DYNAMO):
+                with dynamo_settings():
                     output, was_compiled = compiled(block, *args, **kwargs)
-            except FailOnRecompileLimitHit:
+            except too_many_graphs:
                 eager[index] = "the blocks differ too much to share their compiled code"
-            except TorchDynamoException as error:  # raised before any of the block has run
+            except uncompilable as error:  # raised before any of the block has run
                 if is_out_of_memory(error):
                     raise
                 eager[index] = _reason(error)

@@ -1,12 +1,14 @@
 """The language-model head and its loss, a chunk of tokens at a time.
 
-The logits of a whole batch are never held, and never computed twice: the gradient of a cross-entropy is
-known as soon as its logits are, so each chunk adds to the gradients during the forward pass.
+The logits of a whole batch are never held. For a cross-entropy they are computed just once: its gradient is
+known as soon as they are, so each chunk adds to the gradients during the forward pass. For any other loss
+the backward pass computes them again.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,11 +47,15 @@ class Head:
     step: Step = eager_step  # or the same, compiled
 
     def loss(self, hidden: Tensor, targets: Tensor, scale: float) -> Tensor:
-        """`scale` times the fp32 sum of the losses of `hidden` [tokens, width]. Every target counts.
+        """The fp32 sum of the losses of `hidden` [tokens, width]. Every target counts.
 
         In fp16 the gradients survive only if `scale` is about what they are finally multiplied by.
         """
         return _ChunkedLoss.apply(hidden, self.weight, self.bias, targets, scale, self)
+
+    def scores(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability, and the logsumexp of its logits."""
+        return _ChunkedScores.apply(hidden, self.weight, self.bias, targets, self)
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Each token's fp32 loss, with no gradient."""
@@ -74,6 +80,20 @@ class Head:
         return [slice(first, first + size) for first in range(0, tokens, size)]
 
 
+class FullLogits:
+    """`Head`'s answers from the logits themselves, for a model that changes what its head gives."""
+
+    def loss(self, logits: Tensor, targets: Tensor, scale: float) -> Tensor:
+        return self.token_losses(logits, targets).sum()
+
+    def scores(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        total = logits.float().logsumexp(1)
+        return logits.gather(1, targets[:, None])[:, 0] - total, total
+
+    def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(logits.float(), targets, reduction="none")
+
+
 def chunk_tokens(device_type: str, vocabulary: int) -> int:
     return max(CHUNK_LOGITS[device_type] // vocabulary // LEAST_CHUNK_TOKENS, 1) * LEAST_CHUNK_TOKENS
 
@@ -85,6 +105,22 @@ class _Sums(NamedTuple):
     d_hidden: Tensor
     d_weight: Tensor | None
     d_bias: Tensor | None
+
+    @classmethod
+    def of(cls, head: Head, hidden: Tensor, needed: tuple[bool, ...]) -> "_Sums":
+        zeros = partial(hidden.new_zeros, dtype=torch.float32)
+        d_weight = zeros(head.weight.shape) if needed[1] else None
+        return cls(
+            zeros(()), torch.empty_like(hidden), d_weight, zeros(len(head.weight)) if needed[2] else None
+        )
+
+    def add(self, chunk: slice, d_logits: Tensor, inputs: Tensor, weight: Tensor) -> None:
+        """`d_logits` and `weight` may be padded."""
+        self.d_hidden[chunk] = d_logits @ weight
+        if self.d_weight is not None:
+            self.d_weight.add_((d_logits.T @ inputs)[: len(self.d_weight)])
+        if self.d_bias is not None:
+            self.d_bias.add_(d_logits.sum(0, dtype=torch.float32)[: len(self.d_bias)])
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -98,26 +134,51 @@ class _ChunkedLoss(torch.autograd.Function):
         scale: float,
         head: Head,
     ) -> Tensor:
-        def zeros(*shape: int) -> Tensor:
-            return hidden.new_zeros(shape, dtype=torch.float32)
-
-        _, for_weight, for_bias, *_ = ctx.needs_input_grad
-        d_weight = zeros(*head.weight.shape) if for_weight else None
-        sums = _Sums(
-            zeros(), torch.empty_like(hidden), d_weight, zeros(len(head.weight)) if for_bias else None
-        )
-
+        sums = _Sums.of(head, hidden, ctx.needs_input_grad)
         add_up = _on_cpu_in_fp32 if hidden.is_cpu and head.dtype == torch.float32 else _anywhere
         with torch.autocast(hidden.device.type, enabled=False):
             add_up(head, hidden, targets, scale, sums)
-        ctx.gradients = sums[1:]
-        return sums.loss * scale
+        ctx.gradients, ctx.scale = sums[1:], sums.loss.new_full((), scale)
+        return sums.loss
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         # Autograd can keep a gradient without copying it only if nothing else refers to it.
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if found is None else found.mul_(upstream[0]) for found in gradients), None, None, None
+        rest = upstream[0] / ctx.scale
+        return *(None if found is None else found.mul_(rest) for found in gradients), None, None, None
+
+
+class _ChunkedScores(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, _weight: Tensor, _bias: Tensor | None, targets: Tensor, head: Head
+    ) -> tuple[Tensor, Tensor]:
+        logprobs, totals = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        weight, bias = head.operands()
+        for chunk in head.chunks(len(hidden)):
+            logits = functional.linear(hidden[chunk].to(head.dtype), weight, bias)[:, : len(head.weight)]
+            logprobs[chunk], totals[chunk] = FullLogits().scores(logits, targets[chunk])
+
+        ctx.save_for_backward(hidden, targets)
+        ctx.head = head  # its weight is read afresh, since a layout may gather it anew for the backward pass
+        return logprobs, totals
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, targets), head = ctx.saved_tensors, ctx.head
+        d_logprobs, d_totals = (gradient[:, None] for gradient in upstream)
+        weight, bias = head.operands()
+        vocabulary, sums = len(head.weight), _Sums.of(head, hidden, ctx.needs_input_grad)
+
+        for chunk in head.chunks(len(hidden)):
+            inputs = hidden[chunk].to(head.dtype)
+            logits = functional.linear(inputs, weight, bias).float()
+            logits[:, vocabulary:] = -torch.inf
+            d_logits = logits.softmax(1).mul_(d_totals[chunk] - d_logprobs[chunk])
+            d_logits.scatter_add_(1, targets[chunk, None], d_logprobs[chunk])
+            sums.add(chunk, d_logits.to(head.dtype), inputs, weight)
+        return *sums[1:], None, None
 
 
 def _anywhere(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _Sums) -> None:
@@ -129,11 +190,7 @@ def _anywhere(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _
         inputs = hidden[chunk].to(head.dtype)
         loss, d_logits = step(functional.linear(inputs, weight, bias), targets[chunk], vocabulary, factor)
         sums.loss.add_(loss)
-        sums.d_hidden[chunk] = d_logits @ weight
-        if sums.d_weight is not None:
-            sums.d_weight.add_((d_logits.T @ inputs)[:vocabulary])
-        if sums.d_bias is not None:
-            sums.d_bias.add_(d_logits.sum(0, dtype=torch.float32)[:vocabulary])
+        sums.add(chunk, d_logits, inputs, weight)
 
 
 def _on_cpu_in_fp32(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _Sums) -> None:

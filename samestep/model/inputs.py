@@ -1,12 +1,13 @@
 """Rows as a model takes them."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.data.rows import IGNORE
+from samestep.data.rows import IGNORE, Ids, Rows
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Inputs:
     chosen: Tensor | None = None  # [trained]: where the targets are among all positions; None for everywhere
     position_ids: Tensor | None = None  # [rows, length]; restarts isolate examples, unless `visible` is given
     visible: Tensor | None = None  # [rows, length, length]: the keys that each query may attend to
+    rows: int | None = None  # how many are real, where the others only fill a gap
 
     @classmethod
     def of(
@@ -32,6 +34,19 @@ class Inputs:
             return cls(input_ids, flat, None, position_ids, visible)
         return cls(input_ids, flat[chosen], chosen, position_ids, visible)
 
+    @classmethod
+    def of_rows(cls, rows: Rows, size: int, *, packed: bool) -> Self:
+        """Filled up to `size` with rows that carry no loss. Each is one long example of token 0."""
+        gap, length = size - len(rows), rows.input_ids.shape[1]
+
+        def filled(column: Ids, filling: int | Ids) -> Tensor:
+            return torch.from_numpy(np.concatenate([column, np.full((gap, length), filling, np.int64)]))
+
+        positions = filled(rows.position_ids, np.arange(length)) if packed else None
+        return replace(
+            cls.of(filled(rows.input_ids, 0), filled(rows.targets, IGNORE), positions), rows=len(rows)
+        )
+
     @property
     def trained(self) -> int:
         return len(self.targets)
@@ -42,8 +57,8 @@ class Inputs:
                 return tensor.pin_memory().to(device, non_blocking=True)
             return tensor.to(device)
 
-        present = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: moved(value) for name, value in present.items() if value is not None})
+        tensors: dict[str, Any] = {key: moved(t) for key, t in vars(self).items() if isinstance(t, Tensor)}
+        return replace(self, **tensors)
 
     def examples(self) -> Tensor:
         """The number of each token's example, counted through all rows: [rows, length]."""
@@ -66,8 +81,8 @@ class Inputs:
         flat = values.flatten(0, 1)
         return flat if self.chosen is None else flat.index_select(0, self.chosen)
 
-    def spread(self, values: Tensor) -> Tensor:
-        """From [trained] to [rows, length], with 0 elsewhere."""
+    def spread(self, values: Tensor, elsewhere: int = 0) -> Tensor:
+        """From [trained] to [rows, length]."""
         if self.chosen is not None:
-            values = values.new_zeros(self.input_ids.numel()).index_copy_(0, self.chosen, values)
+            values = values.new_full([self.input_ids.numel()], elsewhere).index_copy_(0, self.chosen, values)
         return values.view(self.input_ids.shape)

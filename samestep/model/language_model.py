@@ -12,11 +12,26 @@ from transformers import PreTrainedModel
 
 from samestep.model.anatomy import has_z_loss
 from samestep.model.attention import packing_mask, takes_masks
-from samestep.model.head import Head, Step, eager_step
+from samestep.model.head import FullLogits, Head, Step, eager_step
 from samestep.model.inputs import Inputs
+from samestep.model.scores import Batch, Scores
 from samestep.model.unpacking import unpack
 
-Want = Literal["loss", "token_losses", "next_logits", "hidden"]
+
+class StepLoss:
+    """What to make of a micro-batch's scores, to train on. This plain one is the cross-entropy."""
+
+    scale = 1.0  # about what the cross-entropy is multiplied by
+
+    def __call__(self, scores: Scores, batch: Batch) -> Tensor:
+        return scores.cross_entropy
+
+    def auxiliary(self, total: Tensor) -> Tensor:
+        """`total` is the model's own extra loss, such as a router's, counted once for each trained token."""
+        return total
+
+
+Want = StepLoss | Literal["token_losses", "next_logits", "hidden"]
 
 
 class LanguageModel(nn.Module):
@@ -53,14 +68,8 @@ class LanguageModel(nn.Module):
         may_chunk = type(model.get_output_embeddings()) is nn.Linear and not self._z_loss
         self.plain_head: bool | None = None if may_chunk else False
 
-    def forward(
-        self, batch: Inputs, want: Want = "loss", scale: float = 1.0, hidden: Tensor | None = None
-    ) -> Any:
-        """Answer `want` for a batch, or for the `hidden` states that earlier layers made of it.
-
-        "loss" gives `scale` times the summed loss, to train on, and the sums of its two parts, to report:
-        the cross-entropy, and the auxiliary loss counted once for each trained token.
-        """
+    def forward(self, batch: Inputs, want: Want, hidden: Tensor | None = None) -> Tensor:
+        """Answer `want` for a batch, or for the `hidden` states that earlier layers made of it."""
         parts = [batch]
         if self.unpacks and batch.position_ids is not None and batch.visible is None:
             parts, batch = unpack(batch, pads=self.pads)
@@ -69,14 +78,11 @@ class LanguageModel(nn.Module):
             if want == "hidden":  # a pipeline stage that has no head
                 return self.model(**self._inputs(batch, hidden)).logits
             through = self._through_chunks if self.plain_head else self._through_logits
-            answer, aux_sums = through(parts, batch, want, scale, hidden)
+            answer, aux_sums = through(parts, batch, want, hidden)
 
-        if want == "token_losses":
-            return batch.spread(answer)
-        if want != "loss":
-            return answer
-        aux = sum(aux_sums, torch.zeros_like(answer))
-        return answer + aux * (self.aux_weight * scale), torch.stack([answer / scale, aux]).detach()
+        if aux_sums and isinstance(want, StepLoss):
+            return answer + self.aux_weight * want.auxiliary(sum(aux_sums[1:], aux_sums[0]))
+        return answer
 
     def autocast(self, device: torch.device) -> torch.autocast:
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -103,7 +109,7 @@ class LanguageModel(nn.Module):
     def _call(self, batch: Inputs, want: Want, hidden: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """What the model gives as its logits, and the sum of its auxiliary loss if one is wanted."""
         inputs = self._inputs(batch, hidden)
-        if want != "loss" or not self.aux_weight:
+        if not isinstance(want, StepLoss) or not self.aux_weight:
             return self.model(**inputs).logits, []
         if self._z_loss:
             logits = self.model(**inputs).logits
@@ -119,7 +125,7 @@ class LanguageModel(nn.Module):
         return output.logits, [aux.float() * batch.trained] if isinstance(aux, Tensor) else []
 
     def _through_chunks(
-        self, parts: list[Inputs], whole: Inputs, want: Want, scale: float, hidden: Tensor | None
+        self, parts: list[Inputs], whole: Inputs, want: Want, hidden: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
         layer, aux_sums = self.model.get_output_embeddings(), []
         held: list[Tensor] = []
@@ -130,11 +136,7 @@ class LanguageModel(nn.Module):
             held.append(parts[len(held)].select(states))
             if len(held) < len(parts):  # the last call serves them all, so the head has one gradient
                 return held[-1]
-
-            head, chosen = Head(layer.weight, layer.bias, self.dtype, self.head_step), _joined(held)
-            if want == "token_losses":
-                return head.token_losses(chosen, whole.targets)
-            return head.loss(chosen, whole.targets, scale)
+            return _answer(Head(layer.weight, layer.bias, self.dtype, self.head_step), held, whole, want)
 
         with self._head_as(in_place_of_head):
             for part in parts:
@@ -143,19 +145,17 @@ class LanguageModel(nn.Module):
         return answer, aux_sums
 
     def _through_logits(
-        self, parts: list[Inputs], whole: Inputs, want: Want, scale: float, hidden: Tensor | None
+        self, parts: list[Inputs], whole: Inputs, want: Want, hidden: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        losses, aux_sums = [], []
+        held, aux_sums = [], []
         for part in parts:
             call = self._watching_head if self.plain_head is None else self._call
             logits, aux = call(part, want, hidden)
             if want == "next_logits":
                 return logits[:, -1].float(), []
-            losses.append(
-                functional.cross_entropy(part.select(logits).float(), part.targets, reduction="none")
-            )
+            held.append(part.select(logits))
             aux_sums += aux
-        return _joined(losses) if want == "token_losses" else _joined(losses).sum() * scale, aux_sums
+        return _answer(FullLogits(), held, whole, want), aux_sums
 
     def _watching_head(self, batch: Inputs, want: Want, hidden: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         own_forward = self.model.get_output_embeddings().forward
@@ -186,5 +186,9 @@ class LanguageModel(nn.Module):
             del layer.forward
 
 
-def _joined(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+def _answer(head: Head | FullLogits, parts: list[Tensor], batch: Inputs, want: Want) -> Tensor:
+    states = parts[0] if len(parts) == 1 else torch.cat(parts)
+    if not isinstance(want, StepLoss):
+        return batch.spread(head.token_losses(states, batch.targets))
+    with torch.autocast(states.device.type, enabled=False):
+        return want(Scores(head, states, batch, want.scale), Batch.of(batch))

@@ -1,63 +1,68 @@
-"""Which rule updates which parameter."""
+"""Which parameters share an update rule, a rate and a decay."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedModel
 
-from samestep.config.training import Optim
+from samestep.config.training import GroupRule, Optim
 from samestep.errors import InputError
 from samestep.model.anatomy import LINEAR, blocks_of, owner_of
-
-ADAM_STATE = ("exp_avg", "exp_avg_sq")
-MUON_STATE = ("momentum",)
 
 
 @dataclass(frozen=True)
 class Group:
-    names: tuple[str, ...]
-    peak_lr: float
+    label: str
+    lr: float  # at its peak
     weight_decay: float
+    ndim: int = 2  # at least
     muon: bool = False
-
-    @property
-    def state_keys(self) -> tuple[str, ...]:
-        return MUON_STATE if self.muon else ADAM_STATE
+    moments: float = 2  # the numbers of the optimizer's state, for each of its own
+    names: tuple[str, ...] = ()
 
 
-def parameter_groups(meta_model: PreTrainedModel, optim: Optim) -> list[Group]:
-    """Decided on the unsharded model's shapes, so that every layout groups alike."""
-    trained = {
-        name: parameter for name, parameter in meta_model.named_parameters() if parameter.requires_grad
-    }
-    hidden = _hidden_matrices(meta_model, list(trained)) if optim.name == "muon" else {}
-
-    rest = [name for name in trained if name not in hidden]
-    groups = [
-        Group(tuple(name for name in rest if trained[name].ndim >= 2), optim.lr, optim.weight_decay),
-        Group(tuple(name for name in rest if trained[name].ndim < 2), optim.lr, 0.0),
-        Group(tuple(hidden), optim.muon.lr, optim.muon.weight_decay, muon=True),
+def parameter_groups(meta_model: PreTrainedModel, optim: Optim, *, muon: bool) -> list[Group]:
+    """Decided on the unsharded model, so that every layout groups alike. The usual groups come first."""
+    trained = {name: p for name, p in meta_model.named_parameters() if p.requires_grad}
+    hidden = _hidden_matrices(meta_model, list(trained)) if muon else set()
+    usual = [
+        Group("matrices", optim.lr, optim.weight_decay),
+        Group("vectors", optim.lr, 0.0, ndim=1),
+        Group("muon", optim.muon.lr, optim.muon.weight_decay, muon=True, moments=1),
     ]
-    return [group for group in groups if group.names]
+
+    members: dict[Group, list[str]] = {group: [] for group in usual}
+    deciding = {name: _first_match(optim.groups, name) for name in trained}
+    for name, parameter in trained.items():
+        group = usual[2 if name in hidden else int(parameter.ndim < 2)]
+        if rule := deciding[name]:
+            changes = rule.model_dump(exclude={"match"}, exclude_none=True)
+            group = replace(group, label=f"{group.label} that match {rule.match}", **changes)
+        members.setdefault(group, []).append(name)
+
+    for rule in optim.groups:
+        if not any(found is rule for found in deciding.values()):
+            raise InputError(f"optim.groups: {rule.match!r} {_why_idle(rule, meta_model, list(trained))}.")
+    return [replace(group, names=tuple(names)) for group, names in members.items() if names]
 
 
-def count_moments(meta_model: PreTrainedModel, optim: Optim) -> int:
-    """The numbers in the optimizer's state."""
-    return sum(
-        meta_model.get_parameter(name).numel() * len(group.state_keys)
-        for group in parameter_groups(meta_model, optim)
-        for name in group.names
-    )
+def _first_match(rules: list[GroupRule], name: str) -> GroupRule | None:
+    return next((rule for rule in rules if re.search(rule.match, name)), None)
 
 
-def _hidden_matrices(meta_model: PreTrainedModel, names: list[str]) -> dict[str, None]:
+def _why_idle(rule: GroupRule, meta_model: PreTrainedModel, trained: list[str]) -> str:
+    if any(re.search(rule.match, name) for name in trained):
+        return "matches only what an earlier entry has taken. Put it first"
+    for name, parameter in meta_model.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad and re.search(rule.match, name):
+            first = next(other for other in trained if meta_model.get_parameter(other) is parameter)
+            return f"matches only {name}, which is tied to {first}. Match that name"
+    return f"matches no parameter that trains. Their names are like {', '.join(trained[:3])}"
+
+
+def _hidden_matrices(meta_model: PreTrainedModel, names: list[str]) -> set[str]:
     prefix = f"{blocks_of(meta_model)[0]}."
-    found = dict.fromkeys(
-        name
-        for name in names
-        if name.startswith(prefix)
-        and name.endswith(".weight")
-        and isinstance(owner_of(meta_model, name), LINEAR)
-    )
-    if not found:
+    weights = [name for name in names if name.startswith(prefix) and name.endswith(".weight")]
+    if not (found := {name for name in weights if isinstance(owner_of(meta_model, name), LINEAR)}):
         raise InputError("optim.name: muon updates the blocks' matrices, and none of them trains. Use adamw.")
     return found

@@ -1,7 +1,7 @@
 """Muon for the blocks' matrices and AdamW for the rest, as one optimizer that works on shards too."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,20 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samestep.config.training import Muon
+from samestep.model.building import Compute
+from samestep.model.spec import ModelSpec
+from samestep.model.torch_internals import foreach_lerp_, foreach_mul_
+from samestep.optim.adamw import adamw
+from samestep.optim.gradients import gradient_of
+from samestep.optim.optimizer import Piece
 from samestep.optim.orthogonal import Form
 
 BATCH_NUMEL = 1 << 25  # of the weights that a process orthogonalises together, or one weight if that is more
-
-
-@dataclass(frozen=True)
-class Span:
-    """The part of a weight that this process holds, perhaps none."""
-
-    name: str
-    start: int  # in the flattened weight
-    offset: int  # in the flattened tensor that the optimizer was given
-    length: int
 
 
 @dataclass(frozen=True)
@@ -41,83 +36,82 @@ class Sharing:
         return self.group.rank() if self.group else 0
 
 
-class MuonAdamW(torch.optim.AdamW):
-    """Parameter groups marked `muon` take Muon's step. `spans_of` says which weights a tensor holds."""
-
-    spans_of: Callable[[Tensor], list[Span]]
-    sharing = Sharing()
+class Muon(torch.optim.Optimizer):
+    """`matrices` has the pieces of each group that takes Muon's step, empty ones too; else None."""
 
     def __init__(
         self,
         groups: list[dict[str, Any]],
-        settings: Muon,
-        forms: Mapping[str, Form],
-        dtype: torch.dtype,
-        **adam: Any,
+        spec: ModelSpec,
+        compute: Compute,
+        matrices: list[list[Piece] | None],
+        sharing: Sharing,
     ) -> None:
-        super().__init__(groups, **adam)
-        self._settings = settings
-        self._forms = forms
-        self._dtype = dtype
+        super().__init__(groups, {})
+        self._settings, self._sharing = spec.recipe.optim.muon, sharing
+        # Few CPUs multiply bf16 fast, and the iteration would overflow fp16.
+        half = compute.device.type == "cuda" and compute.dtype == torch.bfloat16
+        self._dtype = compute.dtype if half else torch.float32
+
+        both = list(zip(groups, matrices, strict=True))
+        self._matrices = [(group, pieces) for group, pieces in both if pieces]
+        rest = [group for group, pieces in both if pieces is None]
+        adam = adamw(spec.recipe.optim, compute)(rest) if rest else None
+        self.state = adam.state if adam else self.state
+        self._step_rest = adam.step if adam else lambda: None
+
+        self._forms = {}
+        for piece in (piece for _, pieces in self._matrices for piece in pieces):
+            self._forms[piece.name] = Form.of(spec.meta_model, piece.name)
+            self.state[piece.weight] = {"momentum": torch.zeros_like(piece.weight)}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        groups = self.param_groups
-        self.param_groups = [group for group in groups if not group["muon"]]
-        try:
-            super().step()
-        finally:
-            self.param_groups = groups
+        self._step_rest()
+        for group, pieces in self._matrices:
+            weights, beta = [piece.weight for piece in pieces], self._settings.momentum
+            gradients = [gradient_of(weight) for weight in weights]
+            momenta = [self.state[weight]["momentum"] for weight in weights]
+            foreach_lerp_(momenta, gradients, 1 - beta)
+            foreach_lerp_(gradients, momenta, beta)  # Nesterov's look ahead; the gradients are spent
+            if group["weight_decay"]:
+                foreach_mul_(list(weights), 1 - group["lr"] * group["weight_decay"])
 
-        for group in groups:
-            if group["muon"] and group["params"]:
-                self._muon_step(group)
+            for form, batch in self._batches(pieces):
+                self._update(form, batch, group["lr"])
 
-    def _muon_step(self, group: dict[str, Any]) -> None:
-        tensors, beta, lr = group["params"], self._settings.momentum, group["lr"]
-        gradients = [tensor.grad for tensor in tensors]
-        momenta = [self.state[tensor]["momentum"] for tensor in tensors]
-        torch._foreach_lerp_(momenta, gradients, 1 - beta)
-        torch._foreach_lerp_(gradients, momenta, beta)  # Nesterov's look ahead; the gradients are spent
-        if group["weight_decay"]:
-            torch._foreach_mul_(tensors, 1 - lr * group["weight_decay"])
-
-        for form, batch in self._batches(tensors):
-            self._update(form, batch, lr)
-
-    def _update(self, form: Form, batch: list[tuple[Any, Span]], lr: float) -> None:
+    def _update(self, form: Form, batch: list[Piece], lr: float) -> None:
         """The processes take the weights in turn. Each holds whole only its own, and one in passing."""
-        sharing, like = self.sharing, batch[0][0]
+        sharing, like = self._sharing, batch[0].weight
         mine = like.new_zeros(len(batch[sharing.rank :: sharing.size]), form.numel)
         passing = like.new_empty(form.numel if sharing.size > 1 else 0)
 
-        for index, (tensor, span) in enumerate(batch):
+        for index, piece in enumerate(batch):
             turn, worker = divmod(index, sharing.size)
             if worker == sharing.rank or sharing.sharded:
                 whole = mine[turn] if worker == sharing.rank else passing.zero_()
-                whole.narrow(0, span.start, span.length).copy_(_held(tensor.grad, span))
+                _part(whole, piece).copy_(gradient_of(piece.weight))
                 if sharing.sharded:  # adding zeros is exact, so this sum only moves numbers
                     dist.reduce(whole, group=sharing.group, group_dst=worker)
 
         if len(mine):
             mine = form.orthogonalised(mine, self._settings.iterations, self._dtype).contiguous()
 
-        for index, (tensor, span) in enumerate(batch):
+        for index, piece in enumerate(batch):
             turn, worker = divmod(index, sharing.size)
             whole = mine[turn] if worker == sharing.rank else passing
             if sharing.size > 1:
                 dist.broadcast(whole, group=sharing.group, group_src=worker)
-            _held(tensor, span).sub_(whole.narrow(0, span.start, span.length), alpha=lr)
+            piece.weight.sub_(_part(whole, piece), alpha=lr)
 
-    def _batches(self, tensors: list[Tensor]) -> Iterator[tuple[Form, list[tuple[Any, Span]]]]:
+    def _batches(self, pieces: list[Piece]) -> Iterator[tuple[Form, list[Piece]]]:
         """Weights of one form, in the same order on every process."""
-        alike: dict[Form, list[tuple[Tensor, Span]]] = {}
-        for tensor in tensors:
-            for span in self.spans_of(tensor):
-                alike.setdefault(self._forms[span.name], []).append((tensor, span))
+        alike: dict[Form, list[Piece]] = {}
+        for piece in pieces:
+            alike.setdefault(self._forms[piece.name], []).append(piece)
 
         for form, weights in alike.items():
-            size = _together(form.numel) * self.sharing.size
+            size = _together(form.numel) * self._sharing.size
             for first in range(0, len(weights), size):
                 yield form, weights[first : first + size]
 
@@ -133,5 +127,5 @@ def _together(numel: int) -> int:
     return max(BATCH_NUMEL // numel, 1)
 
 
-def _held(tensor: Tensor, span: Span) -> Tensor:
-    return tensor.view(-1).narrow(0, span.offset, span.length)
+def _part(whole: Tensor, piece: Piece) -> Tensor:
+    return whole.narrow(0, piece.start, piece.weight.numel()).view_as(piece.weight)

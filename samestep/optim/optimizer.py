@@ -1,100 +1,139 @@
-"""Building an optimizer, and setting its rate and its state."""
+"""Any torch optimizer, over the parts of the parameters that one process holds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import AdamW, Optimizer
-from transformers import PreTrainedModel
+from torch import Tensor, nn
 
-from samestep.config.training import Optim
 from samestep.errors import InputError
-from samestep.optim.groups import ADAM_STATE, MUON_STATE, Group, parameter_groups
-from samestep.optim.kernels import deepspeed_adam, has_deepspeed
-from samestep.optim.muon import MuonAdamW
-from samestep.optim.orthogonal import Form
+from samestep.model.seeds import seed_for, seed_torch
+from samestep.optim.groups import Group
+from samestep.optim.state import Packed, Unpackable, pack
+
+OptimizerFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 
 
-def build_optimizer(
-    tensors: Mapping[str, Tensor],
-    meta_model: PreTrainedModel,
-    optim: Optim,
-    device: torch.device,
-    dtype: torch.dtype,
-    *,
-    offload: bool = False,
-    fused: bool = True,
-) -> Optimizer:
-    """An optimizer for `tensors`: this process's trained parameters, or its shards of them, by name."""
-    groups = parameter_groups(meta_model, optim)
-    settings: list[dict[str, Any]] = [
-        {
-            "params": _held(group, tensors),
-            "lr": group.peak_lr,
-            "peak_lr": group.peak_lr,
-            "weight_decay": group.weight_decay,
-            "muon": group.muon,
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """What a process holds of a trained parameter: all of it, or a stretch of it, flattened."""
+
+    name: str
+    weight: nn.Parameter  # fp32, a live view of the layout's memory; it may be empty
+    start: int = 0
+    owned: bool = True  # of the processes that hold the same stretch, just one owns it
+
+
+class Optimizer:
+    """Sets the rate of what `factory` makes, and shows its state in a form that knows no layout.
+
+    `counters` are the keys of a parameter's state that never have one number for each of its own.
+    """
+
+    def __init__(
+        self,
+        factory: OptimizerFactory,
+        groups: Sequence[Group],
+        pieces: Sequence[Piece],
+        counters: Collection[str] = ("step",),
+        seed: int = 0,
+    ) -> None:
+        self.pieces, self.updates = pieces, 0
+        self._counters, self._seed = counters, seed
+        self.device = pieces[0].weight.device if pieces else torch.device("cpu")
+        self._homes = [piece.weight.detach() for piece in pieces]
+
+        seed_torch(seed_for(seed, "optimizer"), self.device)
+        self.inner = factory([self._settings(group) for group in groups])
+        self._all = list(dict.fromkeys(_with_wrapped(self.inner)))
+        rated = [group for one in self._all for group in one.param_groups if group.get("lr") is not None]
+        self._peaks = [(group, float(group["lr"])) for group in rated]
+        self._as_made = {place: packed.tree for place, _, packed in self._shared() if not packed.tensors}
+
+    def step(self, rate_factor: float) -> None:
+        for group, peak in self._peaks:
+            group["lr"] = peak * rate_factor
+        # A rule that draws noise must draw the same on every process.
+        seed_torch(seed_for(self._seed, "update", self.updates), self.device)
+        self.inner.step()
+        self.updates += 1
+
+        for piece, home in zip(self.pieces, self._homes, strict=True):
+            if piece.weight.data_ptr() != home.data_ptr():  # the rule assigned to `data`
+                piece.weight.data = home.copy_(piece.weight.data)
+
+    def state_of(self, piece: Piece) -> Packed:
+        states = {
+            key if number == 0 else f"{number}:{key}": value
+            for number, one in enumerate(self._all)
+            for key, value in one.state.get(piece.weight, {}).items()
         }
-        for group in groups
-    ]
-    adam: dict[str, Any] = {"lr": optim.lr, "betas": optim.betas, "eps": optim.eps}
+        return pack(states, piece.weight, self._counters)
 
-    if optim.name == "muon":
-        forms = {name: Form.of(meta_model, name) for group in groups if group.muon for name in group.names}
-        # Few CPUs multiply bf16 fast, and the iteration would overflow fp16.
-        half = device.type == "cuda" and dtype == torch.bfloat16
-        return MuonAdamW(settings, optim.muon, forms, dtype if half else torch.float32, fused=fused, **adam)
+    def shared_state(self) -> Packed:
+        """What belongs to no parameter, and has changed: so a resumed run can have other settings."""
+        changed = {
+            place: value for place, value, packed in self._shared() if self._has_changed(place, packed)
+        }
+        return pack(changed)
 
-    kind = fused_adamw(optim, device, offload=offload) if fused else AdamW
-    return kind(settings, **adam)
+    def load(self, state_of: Callable[[Piece], dict[str, Any]], shared: dict[Any, Any], updates: int) -> None:
+        self.updates = updates
+        for piece in self.pieces:
+            for key, value in state_of(piece).items():
+                number, colon, inner_key = str(key).partition(":")
+                holder, key = (int(number), inner_key) if colon and number.isdigit() else (0, key)
+                state = self._all[holder].state[piece.weight]
+                is_count = isinstance(value, int) and isinstance(state.get(key), Tensor)  # of another kernel
+                state[key] = state[key].fill_(value) if is_count else value
+
+        holders = dict(self._holders())
+        for (holder, key), value in shared.items():
+            if holder not in holders:
+                raise InputError(
+                    f"optim.groups: the optimizer keeps {key} for each group, so they cannot change."
+                )
+            holders[holder][key] = value
+
+        for one in self._all:
+            for group in one.param_groups:  # torch's kernels for a GPU count their steps there
+                for weight in group["params"] if group.get("fused") or group.get("capturable") else []:
+                    if isinstance(step := one.state.get(weight, {}).get("step"), Tensor):
+                        one.state[weight]["step"] = step.to(weight.device)
+
+    def _settings(self, group: Group) -> dict[str, Any]:
+        # An empty tensor makes FusedAdam skip its neighbours on CUDA.
+        names = set(group.names)
+        held = [piece.weight for piece in self.pieces if piece.name in names and piece.weight.numel()]
+        if not held:  # every process has every group, so that the groups' own counts agree
+            held = [nn.Parameter(torch.ones([1] * group.ndim, device=self.device))]
+            held[0].grad = torch.ones_like(held[0])
+        return {"params": held, "lr": group.lr, "weight_decay": group.weight_decay}
+
+    def _holders(self) -> Iterator[tuple[str, dict[Any, Any]]]:
+        for number, one in enumerate(self._all):
+            yield f"{number} attributes", vars(one)
+            yield f"{number} state", one.state
+            for index, group in enumerate(one.param_groups):
+                yield f"{number} group {index + 1} of {len(one.param_groups)}", group
+
+    def _shared(self) -> Iterator[tuple[tuple[str, Any], Any, Packed]]:
+        for holder, entries in self._holders():
+            for key, value in entries.items():
+                if not isinstance(key, Tensor) and key not in ("lr", "params", "param_groups", "state"):
+                    with suppress(Unpackable):  # if it matters, the trial of resuming shows it
+                        yield (holder, key), value, pack(value)
+
+    def _has_changed(self, place: tuple[str, Any], packed: Packed) -> bool:
+        return bool(packed.tensors) or place not in self._as_made or packed.tree != self._as_made[place]
 
 
-def fused_adamw(optim: Optim, device: torch.device, *, offload: bool) -> Callable[..., Optimizer]:
-    """The AdamW of `optim.implementation`, which takes the arguments of torch's."""
-    if optim.name == "muon":
-        if optim.implementation == "deepspeed":
-            raise InputError("optim.implementation: muon runs on torch's kernels. Set it to auto or torch.")
-    elif kind := _deepspeed_kind(optim, device, offload):
-        return partial(kind, **{"adamw_mode" if offload else "adam_w_mode": True})
-    return partial(AdamW, fused=True)
-
-
-def _held(group: Group, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-    # On CUDA, an empty shard makes FusedAdam skip its neighbours. Muon needs it, to join in the collectives.
-    held = [tensors[name] for name in group.names if name in tensors]
-    # ZeRO-3's parameters only look empty.
-    return [tensor for tensor in held if group.muon or tensor.numel() or hasattr(tensor, "ds_numel")]
-
-
-def _deepspeed_kind(optim: Optim, device: torch.device, offload: bool) -> Any:
-    if optim.implementation == "deepspeed" or (optim.implementation == "auto" and offload):
-        return deepspeed_adam(device, "optim.implementation", offload=offload)
-    if optim.implementation == "auto" and device.type == "cuda" and has_deepspeed():
-        with suppress(InputError):
-            return deepspeed_adam(device, "optim.implementation", offload=False)
-    return None
-
-
-def set_rate(optimizer: Optimizer, factor: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * factor
-
-
-def start_state(optimizer: Optimizer, tensor: Tensor, group: Mapping[str, Any], updates: int) -> None:
-    """Give a tensor of `group` zeroed moments, to load into, and Adam's count of `updates`."""
-    state = optimizer.state[tensor]
-    for key in MUON_STATE if group["muon"] else ADAM_STATE:
-        if key not in state:
-            state[key] = torch.zeros_like(tensor)
-    if not group["muon"]:
-        device = tensor.device if group.get("fused") else "cpu"
-        counts_in_tensors = isinstance(optimizer, AdamW)
-        state["step"] = torch.tensor(float(updates), device=device) if counts_in_tensors else updates
-
-
-def moments_of(optimizer: Optimizer, tensor: Tensor) -> dict[str, Tensor]:
-    state = optimizer.state[tensor]
-    return {key: state[key] for key in (*ADAM_STATE, *MUON_STATE) if key in state}
+def _with_wrapped(optimizer: Any) -> Iterator[torch.optim.Optimizer]:
+    """Some, such as Lookahead, leave the update to others."""
+    yield optimizer
+    for value in vars(optimizer).values():
+        for inner in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(inner, torch.optim.Optimizer) and inner is not optimizer:
+                yield from _with_wrapped(inner)

@@ -1,6 +1,7 @@
 """The layout, device and precision that were asked for, checked before any process group exists."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 from samestep.config import Recipe
 from samestep.console import counted
 from samestep.errors import InputError
-from samestep.optim.kernels import import_deepspeed
+from samestep.model.building import Compute, FastPath
+from samestep.optim.adamw import import_deepspeed
+from samestep.optim.trial import Reach
 from samestep.parallel.launcher import Launcher, environment_flag, find_launcher
 from samestep.parallel.zero_config import launch_settings, offloads_optimizer, precision_in, require_agreement
 
@@ -30,6 +33,11 @@ class Launch:
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
+
+    @property
+    def device(self) -> torch.device:
+        index = int(os.environ.get("LOCAL_RANK", "0"))
+        return torch.device("cuda", index) if self.device_type == "cuda" else torch.device(self.device_type)
 
     @property
     def rounding(self) -> str:
@@ -65,6 +73,24 @@ class Launch:
         """ZeRO-3 hooks every module inside a block, which breaks the compiler's graph at each."""
         return self.name != "zero3" and self.device_type != "mps"
 
+    def compute(self, recipe: Recipe, device: torch.device, fast_paths: Iterable[FastPath]) -> Compute:
+        frozen = DTYPES.get(recipe.tuning.frozen_precision, self.dtype)
+        return Compute(device, self.dtype, frozen, frozenset(fast_paths), self.gathers_weights, self.offload)
+
+    def require_reach(self, reach: Reach, optimizer: str) -> None:
+        """Refuse an optimizer whose update needs more than a process holds."""
+        if reach != "element" and self.sharded:
+            others = "DDP or a pipeline" if reach == "tensor" else "DDP"
+            raise InputError(
+                f"optimizer: {optimizer} is not element-wise: it needs whole matrices, and {self.name} cuts "
+                f"them. Use one process, {others}."
+            )
+        if reach == "model" and self.stages > 1:
+            raise InputError(
+                f"optimizer: {optimizer}'s update of one tensor depends on others, and a pipeline keeps them "
+                "apart. Use one process or DDP."
+            )
+
     def __str__(self) -> str:
         processes = "1 process" if self.processes == 1 else f"{self.processes} processes"
         offload = " with offload" if self.offload else ""
@@ -99,6 +125,12 @@ def checked(recipe: Recipe, launch: Launch) -> Launch:
     """Add the recipe's pipeline to a launch, and refuse what the two cannot do together."""
     if launch.deepspeed:
         require_agreement(launch.deepspeed, recipe, launch.precision, launch.device_type)
+
+    if recipe.tuning.frozen_precision not in ("auto", "fp32", launch.precision):
+        raise InputError(
+            f"tuning.frozen_precision: {recipe.tuning.frozen_precision} needs the same train.precision, "
+            f"which is {launch.precision}."
+        )
 
     stages = recipe.parallel.pipeline_stages
     if stages == 1:

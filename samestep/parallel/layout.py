@@ -1,142 +1,126 @@
-"""The one interface that every layout offers."""
+"""The one interface that every layout offers, and the table of them."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.model.attention import attention_for_any_length
 from samestep.model.building import ModelBuilder
 from samestep.model.inputs import Inputs
-from samestep.model.language_model import Want
-from samestep.optim.optimizer import build_optimizer
-from samestep.optim.scaling import LossScale
+from samestep.model.language_model import StepLoss, Want
+from samestep.optim.muon import Sharing
+from samestep.optim.optimizer import Piece
+from samestep.parallel.allocator import keep_freed_memory, return_freed_memory
 from samestep.parallel.launch import Launch
 from samestep.parallel.micro_batching import MicroBatching
 from samestep.parallel.world import World
 
-
-@dataclass(frozen=True)
-class Slice:
-    """A stretch of one trained parameter, flattened, as live views of this process's memory."""
-
-    name: str
-    start: int
-    tensors: dict[str, Tensor]  # "weight", the fp32 master, and the optimizer's moments by their keys
-    owned: bool = True  # of the processes that hold this stretch, just one owns it
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a step came to, over all processes."""
-
-    loss_sum: float
-    aux_loss_sum: float
-    grad_norm: float  # before clipping
-    applied: bool
-
-
-class StepTooLarge(torch.OutOfMemoryError):
-    """Raised on all processes together, when one has run out of memory. The step has left no trace."""
+# The module of each, which is imported only when used, and its class.
+_LAYOUTS = {
+    **dict.fromkeys(["single", "ddp"], ("replicated", "Replicated")),
+    **dict.fromkeys(["zero1", "zero2", "zero3"], ("zero", "Zero")),
+    "fsdp": ("fsdp", "Fsdp"),
+    "pipeline": ("pipeline", "Pipeline"),
+}
 
 
 class Layout(ABC):
-    """A model and its optimizer, spread over processes that all make the same calls."""
+    """A model, spread over processes that all make the same calls. It never clips, scales or updates.
 
-    # Whether a process can run out of memory without leaving the others waiting in a collective. `update`
-    # then raises `StepTooLarge`, and `ask` can be called again by one process alone.
-    survives_out_of_memory = False
+    A step is `forward` and `backward` under `accumulate` for each micro-batch, then `reduce_gradients`, then
+    whatever the caller does to the `pieces`, then `publish_weights`.
+    """
 
-    def __init__(
-        self,
-        builder: ModelBuilder,
-        launch: Launch,
-        world: World,
-        batching: MicroBatching,
-        scale: LossScale | None,
-    ) -> None:
-        self.launch = launch
-        self.world = world
-        self.batching = batching
-        self.loss_scale = scale  # None unless the precision is fp16
-        self.data_rank = world.rank // launch.stages
-        self.data_size = launch.data_size
+    pieces: list[Piece]  # of the trained parameters
+    sharing: Sharing  # who else holds some of them
+    survives_out_of_memory = False  # whether one process can run out without leaving the others waiting
+    _module: nn.Module  # the language model, wrapped
+
+    def __init__(self, builder: ModelBuilder, launch: Launch, world: World, batching: MicroBatching) -> None:
+        self.launch, self.world, self.batching = launch, world, batching
+        self.data_rank, self.data_size = world.rank // launch.stages, launch.data_size
+        self.gradient_divisor = launch.data_size  # the libraries take a mean, where a step needs the sum
         self.description = ""  # anything more to tell the user
-        self.eager_blocks = builder.eager_blocks
 
-        self._recipe = builder.spec.recipe
-        self._language_model = builder.language_model
-        self._sums = torch.zeros(
-            2, device=world.device
-        )  # of this process's losses, as `LanguageModel` gives them
-        self._build(builder)
+        self._model = builder.language_model
+        self._place(builder)
 
     @abstractmethod
-    def _build(self, builder: ModelBuilder) -> None:
-        """Fill this process's share of the model, wrap it, and make its optimizer."""
+    def _place(self, builder: ModelBuilder) -> None:
+        """Materialize this process's share of the model, and wrap it."""
+
+    @contextmanager
+    def accumulate(self) -> Iterator[None]:
+        """Around each micro-batch. The step's last one also reduces the gradients, where that can wait."""
+        if not (accelerator := self.world.accelerator):
+            yield
+            return
+        accelerator.gradient_accumulation_steps = self.batching.accumulation_steps
+        with accelerator.accumulate(self._module):
+            yield
+
+    def forward(self, batch: Inputs, loss: StepLoss) -> Tensor:
+        return self._module(batch.to(self.world.device), loss)
+
+    def backward(self, loss: Tensor) -> None:
+        if accelerator := self.world.accelerator:
+            accelerator.backward(loss * self.batching.accumulation_steps)  # it divides by their number
+        else:
+            loss.backward()
 
     @abstractmethod
-    def backward(self, batches: Sequence[Inputs], weight: float) -> None:
-        """Add `weight` times the gradient of the summed loss."""
+    def reduce_gradients(self) -> bool:
+        """Leave the step's gradient, over `gradient_divisor`, in each piece's `weight.grad`.
 
-    @abstractmethod
-    def update(self, rate_factor: float) -> Outcome:
-        """Clip the step's whole gradient and apply it, unless it is not finite. Waits for the device once."""
+        False, on all processes, if one ran out of memory. The step has then left no trace.
+        """
 
-    @abstractmethod
-    def slices(self) -> list[Slice]:
-        """All of the trained state that this process holds."""
+    def publish_weights(self) -> None:
+        """End the step: the model takes up what was written into the pieces, and the gradients go."""
+        for piece in self.pieces:
+            piece.weight.grad = None
 
-    @abstractmethod
-    def loaded(self, updates: int) -> None:
-        """Take up what was written into the slices, and Adam's count of `updates`."""
+    def loaded(self) -> None:
+        """Take up what was written into the pieces between two steps."""
+        return
+
+    def rebatch(self, batching: MicroBatching) -> None:
+        """Take other micro-batches from the next step on."""
+        self.batching = batching
+        if self.world.accelerator:
+            self.world.accelerator.step = 0  # its count of micro-batches says which is a step's last
 
     def ask(self, batch: Inputs, want: Want) -> Tensor:
         """An answer on the CPU, with no gradient or dropout."""
-        self._language_model.eval()
+        self._model.eval()
         try:
             with torch.no_grad(), attention_for_any_length():
                 return self._answer(batch.to(self.world.device), want).cpu()
         finally:
-            self._language_model.train()
-
-    def rebatch(self, batching: MicroBatching) -> None:
-        """Take other micro-batches from now on. Called after `StepTooLarge`."""
-        self.batching = batching
+            self._model.train()
 
     def close(self) -> None:
         """Make the libraries let go of the model, so that its memory goes when this object does."""
         if self.world.accelerator:
             self.world.accelerator.free_memory()
 
-    def _build_optimizer(self, builder: ModelBuilder, tensors: Mapping[str, Tensor]) -> torch.optim.Optimizer:
-        return build_optimizer(
-            tensors,
-            builder.spec.meta_model,
-            self._recipe.optim,
-            self.world.device,
-            self.launch.dtype,
-            offload=self.launch.offload,
-            fused="fused_optimizer" in builder.compute.fast_paths,
-        )
-
     def _answer(self, batch: Inputs, want: Want) -> Tensor:
-        return self._language_model(batch, want)
+        return self._model(batch, want)
 
-    def _scale(self) -> float:
-        return self.loss_scale.value if self.loss_scale else 1.0
 
-    def _step_totals(self, *more: Tensor) -> list[float]:
-        """The step's two loss sums and `more` numbers, each summed over the processes."""
-        totals = torch.cat([self._sums, *(number.reshape(1) for number in more)])
-        self._sums.zero_()
-        if self.world.size > 1:
-            dist.all_reduce(totals)
-        return totals.tolist()
+def build_layout(builder: ModelBuilder, launch: Launch, world: World, batching: MicroBatching) -> Layout:
+    module, name = _LAYOUTS[launch.name]
+    if on_cpu := world.device.type == "cpu":
+        return_freed_memory()
+    layout = getattr(import_module(f"samestep.parallel.{module}"), name)(builder, launch, world, batching)
+    if on_cpu and not launch.gathers_weights:
+        keep_freed_memory()
+    return layout
 
 
 def owners(shapes: dict[str, tuple[int, ...]], holders: int) -> dict[str, int]:

@@ -13,7 +13,8 @@ CHUNKS_PER_STAGE = 4
 @dataclass(frozen=True)
 class MicroBatching:
     rows: int  # in a micro-batch
-    chunks: int  # micro-batches that are handed to the layout together; 1 outside a pipeline
+    seq_len: int
+    chunks: int  # micro-batches that are in a pipeline together; 1 outside one
     accumulation_steps: int  # of such chunks, in a step
 
     @property
@@ -27,7 +28,7 @@ def micro_batching(recipe: Recipe, launch: Launch, most_rows: int) -> MicroBatch
     share = ceil(recipe.rows_per_step / launch.data_size)
     chunks = _chunks(recipe, launch.stages, share)
     steps = ceil(share / (chunks * most_rows))
-    return MicroBatching(ceil(share / (chunks * steps)), chunks, steps)
+    return MicroBatching(ceil(share / (chunks * steps)), recipe.data.seq_len, chunks, steps)
 
 
 def _chunks(recipe: Recipe, stages: int, share: int) -> int:

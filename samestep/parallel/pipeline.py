@@ -1,38 +1,36 @@
 """Pipeline parallelism. Neighbouring ranks form a pipeline, and further ranks form copies of it."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
-from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
 from samestep.model.building import ModelBuilder
 from samestep.model.inputs import Inputs
-from samestep.model.language_model import LanguageModel, Want
+from samestep.model.language_model import LanguageModel, StepLoss, Want
+from samestep.optim.gradients import gradient_of
 from samestep.optim.muon import Sharing
-from samestep.parallel.layout import owners
+from samestep.optim.optimizer import Piece
+from samestep.parallel.layout import Layout, owners
+from samestep.parallel.micro_batching import MicroBatching
 from samestep.parallel.stages import balance, describe, keep_stage
-from samestep.parallel.stepping import Stepping, gradient_of
 
 _SCHEDULES = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}
 
 
-class Pipeline(Stepping):
-    _averages = False
-
-    def _build(self, builder: ModelBuilder) -> None:
+class Pipeline(Layout):
+    def _place(self, builder: ModelBuilder) -> None:
         count, model = self.launch.stages, builder.model
         index = self.world.rank % count
         self._first, self._last = index == 0, index == count - 1
-        self._config = model.config
+        recipe = builder.spec.recipe
+        self._config, self._kind = model.config, _SCHEDULES[recipe.parallel.pipeline_schedule]
 
         embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
         tied = embedding is head and head.requires_grad
         self._tied = head if tied and (self._first or self._last) else None
 
-        stages = balance(builder.spec.meta_model, count, self._recipe.data.seq_len)
+        stages = balance(builder.spec.meta_model, count, recipe.data.seq_len)
         self.description = describe(stages)
         keep_stage(model, stages, index)
         builder.materialize(model.parameters())
@@ -43,55 +41,58 @@ class Pipeline(Stepping):
         self._copies = _own_group(ranks.T)
         self._ends = _own_group(ranks[:, [0, -1]])
 
-        tensors: dict[str, Tensor] = {builder.name_of(p): p for p in model.parameters() if p.requires_grad}
-        counted = {name: tuple(t.shape) for name, t in tensors.items() if self._first or t is not self._tied}
-        owned = [name for name, owner in owners(counted, self.data_size).items() if owner == self.data_rank]
-        self._optimize(builder, tensors, dict.fromkeys(owned), Sharing(self._copies))
-        self._schedule = self._make_schedule(index)
+        held = {builder.name_of(p): p for p in model.parameters() if p.requires_grad}
+        counted = {name: tuple(p.shape) for name, p in held.items() if self._first or p is not self._tied}
+        owner = owners(counted, self.data_size)
+        self.pieces = [Piece(name, p, 0, owner.get(name) == self.data_rank) for name, p in held.items()]
+        self.sharing, self.gradient_divisor = Sharing(self._copies), 1
 
-    def _make_schedule(self, index: int) -> PipelineScheduleSingle:
-        self._stage = _Stage(self._language_model, self._sums, first=self._first, last=self._last)
+        self._module = self._stage = _Stage(self._model, first=self._first, last=self._last)
+        self.rebatch(self.batching)
 
+    def rebatch(self, batching: MicroBatching) -> None:
+        super().rebatch(batching)
         # Given the shapes, the schedule makes no trial pass, which would draw dropout masks.
-        shape = self.batching.rows, self._recipe.data.seq_len, self._config.hidden_size
+        shape = batching.rows, batching.seq_len, self._config.hidden_size
         hidden = torch.empty(shape, device="meta", requires_grad=True)
         takes = torch.empty(1, dtype=torch.int64, device="meta") if self._first else hidden
         gives = torch.empty(1, device="meta", requires_grad=True) if self._last else hidden
 
-        stage = PipelineStage(
-            self._stage, index, self.launch.stages, self.world.device, takes, gives, group=self._line
+        index, count = self.world.rank % self.launch.stages, self.launch.stages
+        stage = PipelineStage(self._stage, index, count, self.world.device, takes, gives, group=self._line)
+        self._schedule = self._kind(
+            stage, batching.chunks, loss_fn=lambda loss, _: loss.sum(), scale_grads=False
         )
-        kind = _SCHEDULES[self._recipe.parallel.pipeline_schedule]
-        return kind(stage, self.batching.chunks, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
 
-    def backward(self, batches: Sequence[Inputs], weight: float) -> None:
-        self._stage.batches = [batch.to(self.world.device) for batch in batches]
-        self._stage.scale = weight * self._scale()
+    def forward(self, batch: Inputs, loss: StepLoss) -> Tensor:
+        """Only queues the micro-batch: the schedule interleaves the passes of several."""
+        self._stage.queue.append((batch.to(self.world.device), loss))
+        return torch.empty(0)
 
-        numbers = torch.arange(len(batches))
-        inputs = [numbers] if self._first else []
-        self._schedule.step(*inputs, number=numbers, target=numbers if self._last else None)
+    def backward(self, loss: Tensor) -> None:
+        if len(self._stage.queue) == self.batching.chunks:
+            numbers = torch.arange(self.batching.chunks)
+            inputs = [numbers] if self._first else []
+            self._schedule.step(*inputs, number=numbers, target=numbers if self._last else None)
+            self._stage.queue.clear()
 
-    def _finish_gradients(self) -> None:
+    def reduce_gradients(self) -> bool:
         if self._tied is not None:
             dist.all_reduce(gradient_of(self._tied), group=self._ends)
         if self.data_size > 1:
-            gradients = [gradient_of(tensor) for tensor in self._tensors.values()]
-            for work in [
-                dist.all_reduce(gradient, group=self._copies, async_op=True) for gradient in gradients
-            ]:
+            gradients = [gradient_of(piece.weight) for piece in self.pieces]
+            for work in [dist.all_reduce(one, group=self._copies, async_op=True) for one in gradients]:
                 work.wait()
+        return True
 
     def _answer(self, batch: Inputs, want: Want) -> Tensor:
         rank, (rows, length) = self.world.rank, batch.input_ids.shape
         hidden = None
         if not self._first:
-            hidden = self._sums.new_empty(rows, length, self._config.hidden_size)
+            hidden = torch.empty(rows, length, self._config.hidden_size, device=self.world.device)
             dist.recv(hidden, rank - 1, group=self._line)
 
-        answer = (
-            self._language_model(batch, want if self._last else "hidden", hidden=hidden).float().contiguous()
-        )
+        answer = self._model(batch, want if self._last else "hidden", hidden=hidden).float().contiguous()
         if not self._last:
             dist.send(answer, rank + 1, group=self._line)
             answer = answer.new_empty(rows, self._config.vocab_size if want == "next_logits" else length)
@@ -102,21 +103,17 @@ class Pipeline(Stepping):
 class _Stage(nn.Module):
     """Every stage has the batches already, so the schedule passes on only hidden states and a number."""
 
-    def __init__(self, language_model: LanguageModel, sums: Tensor, *, first: bool, last: bool) -> None:
+    def __init__(self, model: LanguageModel, *, first: bool, last: bool) -> None:
         super().__init__()
-        self.language_model, self.sums, self.first, self.last = language_model, sums, first, last
-        self.batches: list[Inputs] = []
-        self.scale = 1.0
+        self.model, self.first, self.last = model, first, last
+        self.queue: list[tuple[Inputs, StepLoss]] = []
 
     def forward(self, received: Tensor, number: Tensor) -> Tensor:
-        batch, hidden = self.batches[int(number)], None if self.first else received
-        if not self.last:
-            # The schedule sends a gradient back even to a stage in which nothing trains.
-            return self.language_model(batch, "hidden", hidden=hidden).float().requires_grad_()
-
-        loss, sums = self.language_model(batch, "loss", self.scale, hidden)
-        self.sums += sums
-        return loss.reshape(1)
+        (batch, loss), hidden = self.queue[int(number)], None if self.first else received
+        if self.last:
+            return self.model(batch, loss, hidden).reshape(1)
+        # The schedule sends a gradient back even to a stage in which nothing trains.
+        return self.model(batch, "hidden", hidden).float().requires_grad_()
 
 
 def _own_group(ranks: Tensor) -> dist.ProcessGroup:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from samestep.errors import InputError, first_line
 from samestep.model.device_memory import is_out_of_memory
 from samestep.model.inputs import Inputs
 from samestep.model.language_model import Want
 from samestep.model.scorer import BatchScorer, Value
+from samestep.model.soundness import require_sound_attention
 from samestep.parallel.layout import Layout
 
 
@@ -46,6 +49,18 @@ class LayoutScorer(BatchScorer):
 
         halves = [(None, None) if column is None else column.chunk(2) for column in columns]
         return torch.cat([self.token_losses(*half) for half in zip(*halves, strict=True)])
+
+    def require_sound(self, meta_model: PreTrainedModel, *, packed: bool) -> None:
+        """The model's first call, which also shows whether its head can be taken in chunks."""
+        try:
+            require_sound_attention(self, meta_model, packed=packed)
+        except (RuntimeError, IndexError, TypeError, AttributeError, AssertionError) as error:
+            if self.layout.world.size > 1 or is_out_of_memory(error):
+                raise
+            kind = meta_model.config.model_type
+            raise InputError(
+                f"model.config: this {kind} fails on its first tokens: {first_line(error)}"
+            ) from None
 
     def gather(self, value: Value) -> Sequence[Value]:
         world = self.layout.world

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from samestep.errors import InputError
 from samestep.model.anatomy import blocks_of, count_parameters
+from samestep.model.torch_internals import drop_child
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def keep_stage(model: PreTrainedModel, stages: list[Stage], index: int) -> None:
     family, backbone, blocks = FAMILIES[model.config.model_type], model.base_model, blocks_of(model)[1]
     for number in range(len(blocks)):
         if number not in stages[index].blocks:
-            del blocks._modules[str(number)]  # unlike `del blocks[n]`, this keeps the others' names
+            drop_child(blocks, number)
 
     if index > 0:
         for name in family.before:

@@ -1,7 +1,6 @@
 """The processes of a run, and the little that they say to each other outside a step's arithmetic."""
 
 import atexit
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,10 +10,12 @@ from typing import Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.state import AcceleratorState, GradientState
+from accelerate import Accelerator
+from torch import Tensor
 
 from samestep.errors import InputError
+from samestep.model.torch_internals import abort_process_groups
+from samestep.parallel.accelerate_internals import fresh_accelerator
 from samestep.parallel.interfaces import choose_interface
 from samestep.parallel.launch import Launch
 
@@ -59,12 +60,21 @@ class World:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def total(self, *numbers: int) -> list[int]:
+    def total(self, *numbers: float) -> list[float]:
         """Each of `numbers`, summed over the processes."""
         if self.size == 1:
             return list(numbers)
-        sums = torch.tensor(numbers, dtype=torch.int64)
+        sums = torch.tensor(numbers, dtype=torch.float64)
         dist.all_reduce(sums, group=self.group)
+        return sums.tolist()
+
+    def device_total(self, *numbers: Tensor | float) -> list[float]:
+        """The same for a step's results, which are on the device. It waits for that once."""
+        sums = torch.zeros(len(numbers), device=self.device)
+        for total, number in zip(sums, numbers, strict=True):
+            total += number.to(self.device) if isinstance(number, Tensor) else number
+        if self.size > 1:
+            dist.all_reduce(sums)
         return sums.tolist()
 
     def each(self, work: Callable[[], Value]) -> list[Value]:
@@ -90,9 +100,8 @@ class World:
 @contextmanager
 def joined(launch: Launch) -> Iterator[World]:
     """Join the other processes. Their groups last until exit, so that one launch can train several runs."""
-    device = torch.device(launch.device_type)
+    device = launch.device
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
 
@@ -102,16 +111,14 @@ def joined(launch: Launch) -> Iterator[World]:
         atexit.register(_leave)
 
     try:
-        yield World(device, _accelerator(launch), _host_group("foreground") if together else None)
+        with fresh_accelerator(device.type, launch.processes) as accelerator:
+            yield World(device, accelerator, _host_group("foreground") if together else None)
     except Exception as error:
         if together and device.type == "cuda" and not isinstance(error, InputError):
             # The others may be inside a collective, and NCCL's orderly shutdown would wait for them.
             atexit.unregister(_leave)
-            atexit.register(dist.distributed_c10d._abort_process_group)
+            atexit.register(abort_process_groups)
         raise
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
 
 
 def _start_group(backend: str) -> None:
@@ -120,22 +127,6 @@ def _start_group(backend: str) -> None:
     choose_interface(store, rank, size)
     own_keys = dist.PrefixStore("default_pg", store)  # the launcher keeps its own in the same store
     dist.init_process_group(backend, store=own_keys, rank=rank, world_size=size, timeout=DEVICE_PATIENCE)
-
-
-def _accelerator(launch: Launch) -> Accelerator:
-    # DDP regroups its buckets after the first step, which changes how three or more gradients are summed,
-    # and so the last bit of the first step after a resume. Looking for unused parameters stops that.
-    keep_buckets = launch.device_type == "cpu" and launch.processes > 2
-    ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True, find_unused_parameters=keep_buckets)
-
-    # The launcher's wishes are in `launch` by now. Precision, sharding and compilation are done here, and
-    # Accelerate must not do them a second time.
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("ACCELERATE_")}
-    try:
-        AcceleratorState._reset_state(reset_partial_state=True)
-        return Accelerator(cpu=launch.device_type == "cpu", mixed_precision="no", kwargs_handlers=[ddp])
-    finally:
-        os.environ.update(hidden)
 
 
 @cache

@@ -1,8 +1,7 @@
-"""DeepSpeed ZeRO 1, 2 and 3. DeepSpeed reduces, clips and steps; the recipe tells it how."""
+"""DeepSpeed ZeRO 1, 2 and 3. DeepSpeed shards, reduces and gathers, and leaves the update to samestep."""
 
-import math
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from io import StringIO
 from typing import Any
 
@@ -15,26 +14,32 @@ from samestep.model.anatomy import blocks_of
 from samestep.model.building import ModelBuilder
 from samestep.model.inputs import Inputs
 from samestep.model.language_model import Want
-from samestep.optim.kernels import build, import_deepspeed
-from samestep.optim.muon import MuonAdamW, Sharing
-from samestep.optim.optimizer import moments_of, set_rate, start_state
-from samestep.parallel.layout import Layout, Outcome, Slice
+from samestep.optim.adamw import build, import_deepspeed
+from samestep.optim.muon import Sharing
+from samestep.optim.optimizer import Piece
+from samestep.parallel.deepspeed_internals import (
+    master_of,
+    publish_masters,
+    reduced_gradient,
+    shared_memory_op,
+)
+from samestep.parallel.layout import Layout
 from samestep.parallel.shares import block_size
 from samestep.parallel.zero_config import engine_config
-from samestep.parallel.zero_partitions import partitions_of, publish_masters
 
 
 class Zero(Layout):
-    def _build(self, builder: ModelBuilder) -> None:
+    def _place(self, builder: ModelBuilder) -> None:
         deepspeed = import_deepspeed(self.world.device.type, "a ZeRO layout")
-        _build_shared_memory_op(deepspeed)
+        if op := shared_memory_op(deepspeed):
+            build(op)  # or DeepSpeed would, with no guard against an earlier, killed build
         launch, model, spec = self.launch, builder.model, builder.spec
         config = engine_config(
             launch.deepspeed,
-            self._recipe,
+            spec.recipe,
             launch.precision,
             rows=self.batching.rows,
-            rounds=self.batching.accumulation_steps,
+            accumulation_steps=self.batching.accumulation_steps,
             processes=self.world.size,
             block=block_size(model),
         )
@@ -51,78 +56,67 @@ class Zero(Layout):
             if launch.name == "zero3":
                 deepspeed.zero.Init(nn.ParameterList(fresh), config_dict_or_path=config, dtype=launch.dtype)
 
-        tensors: dict[str, Tensor] = {name: model.get_parameter(name) for name in spec.trained_shapes}
-        self._optimizer = self._build_optimizer(builder, tensors)
-        self._engine = self._start(deepspeed, config)
-        self._partitions = partitions_of(self._engine, tensors, spec.trained_shapes)
+        self._trained = [model.get_parameter(name) for name in spec.trained_shapes]
+        self._module = self._engine = self._start(deepspeed, config)
+        self._accumulated = 0
 
-        if isinstance(self._optimizer, MuonAdamW):
-            spans = {id(partition.master): partition.spans for partition in self._partitions}
-            self._optimizer.spans_of = lambda tensor: spans[id(tensor)]
-            self._optimizer.sharing = Sharing(group.WORLD, sharded=True)
-
-        if any(partition.master.dtype != torch.float32 for partition in self._partitions):
-            raise InputError("the DeepSpeed config asks for half-precision master weights. Remove that key.")
-        if self.loss_scale:  # its own rule has a hysteresis, and gives up at the floor
-            self._engine.optimizer.loss_scaler.update_scale = lambda overflow: None
-
-        self._start_state(0)
-        if launch.dtype != torch.float32 and not builder.resuming:
-            self._unround_masters(builder)
+        self.pieces, self.sharing = [], Sharing(group.WORLD, sharded=True)
+        for (name, shape), parameter in zip(spec.trained_shapes.items(), self._trained, strict=True):
+            start, master = master_of(self._engine, parameter, shape)
+            if master.dtype != torch.float32:
+                raise InputError(
+                    "the DeepSpeed config asks for half-precision master weights. Remove that key."
+                )
+            if launch.dtype != torch.float32 and not builder.resuming and len(master):  # it rounded them
+                master.detach().copy_(spec.initial(name).flatten().narrow(0, start, len(master)))
+            self.pieces.append(Piece(name, nn.Parameter(master.detach()), start))
 
     def _start(self, deepspeed: Any, config: dict[str, Any]) -> Any:
         # DeepSpeed casts the whole module to half precision, which would round the rotary frequencies.
-        buffers = [
-            (m, name, b) for m in self._language_model.modules() for name, b in m.named_buffers(recurse=False)
-        ]
+        buffers = [(m, name, b) for m in self._model.modules() for name, b in m.named_buffers(recurse=False)]
         kept = [buffer.clone() for *_, buffer in buffers]
         try:
             engine, *_ = deepspeed.initialize(
-                model=self._language_model, optimizer=self._optimizer, config=config
+                model=self._model, optimizer=_NoUpdate(self._trained, {"lr": 0.0}), config=config
             )
         except AssertionError as error:
             raise InputError(f"DeepSpeed refuses its config: {first_line(error)}") from None
         for (module, name, _), buffer in zip(buffers, kept, strict=True):
             setattr(module, name, buffer)
 
-        if (
-            f"zero{engine.zero_optimization_stage()}" != self.launch.name
-            or engine.dp_world_size != self.world.size
-            or engine.optimizer.optimizer is not self._optimizer
-        ):
+        in_effect = f"zero{engine.zero_optimization_stage()}", engine.dp_world_size
+        if in_effect != (self.launch.name, self.world.size):
             raise RuntimeError(f"DeepSpeed did not start as {self.launch}")
         return engine
 
-    def _unround_masters(self, builder: ModelBuilder) -> None:
-        """DeepSpeed made them from the half-precision weights."""
-        held = {piece.name: piece for piece in self.slices()}
-        for name in builder.spec.trained_shapes:  # in the model's order, so each block is drawn once
-            if piece := held.get(name):
-                master = piece.tensors["weight"]
-                master.copy_(builder.spec.initial(name).flatten().narrow(0, piece.start, len(master)))
+    @contextmanager
+    def accumulate(self) -> Iterator[None]:
+        self._accumulated += 1
+        self._engine.set_gradient_accumulation_boundary(self._accumulated == self.batching.accumulation_steps)
+        yield
 
-    def backward(self, batches: Sequence[Inputs], weight: float) -> None:
-        # DeepSpeed averages over the processes and the rounds. In fp16 its scale undoes the first, so that
-        # gradients overflow where they do on one process.
-        unit = 1.0
-        if self.loss_scale:
-            unit = self._engine.optimizer.loss_scaler.cur_scale = self._scale() / self.data_size
-        loss, sums = self._engine(batches[0].to(self.world.device), "loss", weight * unit * self.data_size)
-        self._engine.backward(loss * (self.batching.accumulation_steps / unit))
-        self._sums += sums
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
         if not self._engine.is_gradient_accumulation_boundary():
-            self._engine.step()  # only counts the round
+            self._engine.step()  # only counts the micro-batch
 
-    def update(self, rate_factor: float) -> Outcome:
-        set_rate(self._optimizer, rate_factor)
+    def reduce_gradients(self) -> bool:
+        if self.launch.offload and self.world.device.type == "cuda":
+            torch.cuda.synchronize()  # they are on their way to the host
+        for piece, parameter in zip(self.pieces, self._trained, strict=True):
+            if length := len(piece.weight):
+                piece.weight.grad = reduced_gradient(self._engine, parameter)[:length].float()
+        return True
+
+    def publish_weights(self) -> None:
+        super().publish_weights()
         self._engine.step()
+        self._accumulated = 0
+        if self._engine.optimizer.overflow:  # it then gathers nothing, whatever the update did
+            self.loaded()
 
-        applied = not self._engine.optimizer.overflow
-        norm = float(self._engine.get_global_grad_norm()) if applied else math.inf
-        if self.loss_scale:
-            self.loss_scale = self.loss_scale.after(overflow=not applied)
-        loss, aux_loss = self._step_totals()
-        return Outcome(loss, aux_loss, norm, applied)
+    def loaded(self) -> None:
+        publish_masters(self._engine)
 
     def close(self) -> None:
         self._engine.destroy()
@@ -131,29 +125,9 @@ class Zero(Layout):
     def _answer(self, batch: Inputs, want: Want) -> Tensor:
         return self._engine(batch, want)
 
-    def slices(self) -> list[Slice]:
-        slices = []
-        for partition in self._partitions:
-            flat = {"weight": partition.master.detach(), **moments_of(self._optimizer, partition.master)}
-            for span in partition.spans:
-                if span.length:
-                    views = {key: tensor.narrow(0, span.offset, span.length) for key, tensor in flat.items()}
-                    slices.append(Slice(span.name, span.start, views))
-        return slices
 
-    def loaded(self, updates: int) -> None:
-        self._start_state(updates)
-        publish_masters(self._engine)
+class _NoUpdate(torch.optim.Optimizer):
+    """DeepSpeed needs an optimizer to shard. The masters have been updated by the time that it calls this."""
 
-    def _start_state(self, updates: int) -> None:
-        for partition in self._partitions:
-            start_state(
-                self._optimizer, partition.master, self._optimizer.param_groups[partition.group], updates
-            )
-
-
-def _build_shared_memory_op(deepspeed: Any) -> None:
-    """On a CPU, DeepSpeed would otherwise build it itself, with no guard against an earlier, killed build."""
-    builder = deepspeed.get_accelerator().create_op_builder("ShareMemCommBuilder")
-    if builder and deepspeed.ops.__compatible_ops__.get(builder.NAME):
-        build(builder)
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        pass

@@ -127,14 +127,14 @@ def engine_config(
     precision: str,
     *,
     rows: int,
-    rounds: int,
+    accumulation_steps: int,
     processes: int,
     block: int,
 ) -> Settings:
     sizes = {
         "train_micro_batch_size_per_gpu": rows,
-        "gradient_accumulation_steps": rounds,
-        "train_batch_size": rows * rounds * processes,
+        "gradient_accumulation_steps": accumulation_steps,
+        "train_batch_size": rows * accumulation_steps * processes,
     }
     _require_equal(settings, sizes)
 
@@ -143,9 +143,8 @@ def engine_config(
         config["zero_optimization"].pop(key.removeprefix("stage3_"), None)  # its other name
         config["zero_optimization"][key] = size
 
-    wishes = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
-    if precision == "bf16":
-        wishes |= {"bf16.check_grad_overflow": True}  # or stages 1 and 2 would apply a NaN step
+    wishes: Settings = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+    wishes |= {"gradient_clipping": 0.0, "fp16.loss_scale": 1.0}  # the trainer does both, as on every layout
 
     for key, value in (_decided(recipe, precision) | sizes | wishes).items():
         *parents, last = key.split(".")

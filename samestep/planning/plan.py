@@ -8,17 +8,16 @@ import torch
 from samestep.checkpoint.casting import stored_dtype
 from samestep.config import Overrides, RecipeLike, load_recipe
 from samestep.console import warn
-from samestep.files import require_writable, user_path
+from samestep.evaluation.own import Evals
 from samestep.model.anatomy import count_parameters, count_trained, stored_tensors
-from samestep.optim.groups import count_moments
+from samestep.objectives.base import Objective
+from samestep.optim.optimizer import OptimizerFactory
+from samestep.parallel.memory import GIB, capacity_of
 from samestep.planning.hardware import fake_launch
 from samestep.publishing.cadence import FREE_BYTES, is_foreseeable, storage, warn_if_unmet
-from samestep.publishing.hub import check_access
 from samestep.training.job import Job, open_job
-from samestep.training.length import warn_if_rounded_up
-from samestep.training.memory import GIB, capacity_of, estimate, fitting_batching
 from samestep.training.summary import aligned, summarise
-from samestep.training.trackers import check_trackers
+from samestep.training.trainer import OnStep
 
 ASSUMED_GPU_GIB = 80
 GB = 10**9
@@ -74,19 +73,21 @@ def plan(
     layout: str | None = None,
     gpus: int | None = None,
     gpu_memory: float | None = None,
+    objective: Objective | None = None,
+    optimizer: OptimizerFactory | None = None,
+    evals: Evals | None = None,
+    on_step: OnStep | None = None,
+    trust_remote_code: bool = False,
 ) -> Plan:
     """Check a recipe, its data and its tokenizer, and estimate the run. No weights are built or downloaded.
 
     `layout` is a name such as `zero3`, a bundled layout or a launch config; `gpus` is their number, 0 for a
     CPU; `gpu_memory` is one's size in GiB. By default these are this machine's, and 80 GiB if it has no GPU.
+    The other keywords are `Trainer`'s.
     """
     chosen = load_recipe(recipe, overrides)
     launch = fake_launch(chosen, layout, gpus)
-    require_writable(user_path(chosen.run_dir, "run_dir"), "run_dir")
-    check_trackers(chosen)
-    check_access(chosen.hub, dry_run=True)
-    job = open_job(chosen, launch)
-    warn_if_rounded_up(chosen, job.steps, job.epochs)
+    job = open_job(chosen, launch, objective, optimizer, evals, on_step, trust_remote_code)
 
     if gpu_memory or (launch.device_type == "cuda" and not torch.cuda.is_available()):
         capacity = round((gpu_memory or ASSUMED_GPU_GIB) * GIB)
@@ -94,11 +95,11 @@ def plan(
         sharers = launch.processes if launch.device_type == "cpu" else 1
         capacity = capacity_of(torch.device(launch.device_type)) // sharers
 
-    batching = fitting_batching(job, capacity)
-    memory = estimate(job, batching)
+    batching = job.memory_model().fitting_batching(capacity)
+    memory = job.memory_model().estimate(batching)
     return Plan(
         steps=job.steps,
-        epochs=job.epochs,
+        epochs=job.epochs_after(job.steps),
         parameters=count_parameters(job.spec.meta_model),
         trained_parameters=count_trained(job.spec.meta_model),
         layout=launch.name,
@@ -107,17 +108,19 @@ def plan(
         memory=vars(memory) | {"total": memory.total},
         device_memory=capacity,
         disk=_disk(job),
-        summary=summarise(job, batching),
+        summary=summarise(job, batching, job.fast_paths),
         hub=_hub(job) if chosen.hub.repo_id else {},
     )
 
 
 def _disk(job: Job) -> dict[str, int]:
     meta_model, settings = job.spec.meta_model, job.recipe.checkpoint
-    checkpoint = 4 * (count_trained(meta_model) + count_moments(meta_model, job.recipe.optim))
+    checkpoint = 4 * (count_trained(meta_model) + job.rule.moments(meta_model))
     model = 4 * count_parameters(meta_model)
 
-    written = math.ceil(job.steps / (settings.every or job.steps)) + settings.every_epoch * int(job.epochs)
+    written = math.ceil(job.steps / (settings.every or job.steps)) + settings.every_epoch * int(
+        job.epochs_after(job.steps)
+    )
     if settings.keep:  # the oldest goes only once the new one is whole
         written = settings.keep + 1 if settings.every_minutes else min(written, settings.keep + 1)
     return {

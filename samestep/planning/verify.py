@@ -2,32 +2,40 @@
 
 import copy
 import math
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from samestep.config import Overrides, RecipeLike, load_recipe
+from samestep.config.training import Train
 from samestep.console import counted, say
 from samestep.errors import InputError
+from samestep.evaluation.own import Evals
 from samestep.model.anatomy import aux_loss_weight
+from samestep.model.building import ModelBuilder
 from samestep.model.configuration import without_dropout
 from samestep.model.device_memory import release_memory
 from samestep.model.inputs import Inputs
 from samestep.model.spec import ModelSpec
-from samestep.optim.scaling import LossScale
+from samestep.objectives.base import Objective
+from samestep.optim.optimizer import OptimizerFactory
 from samestep.optim.schedule import rate_factors
 from samestep.parallel.launch import Launch, read_launch
-from samestep.parallel.layouts import build_layout
+from samestep.parallel.layout import build_layout
+from samestep.parallel.memory import capacity_of
 from samestep.parallel.micro_batching import MicroBatching, micro_batching
 from samestep.parallel.world import World, joined
-from samestep.training.batches import Batches
-from samestep.training.failures import explaining
-from samestep.training.fallbacks import PLAIN_FORMS, eager_blocks, with_sound_paths
-from samestep.training.job import Job, open_job, require_compiler
-from samestep.training.loop import take_fitting_step
-from samestep.training.memory import capacity_of, fitting_batching
-from samestep.training.starting import agreed_batching
+from samestep.training.agreement import agreed_batching
+from samestep.training.fast_paths import FastPaths
+from samestep.training.guard import Guard
+from samestep.training.job import Job, open_job
+from samestep.training.metrics import Outcome, Progress
+from samestep.training.stops import Stops, explaining
+from samestep.training.stream import StepRows, Stream
+from samestep.training.trainer import OnStep, Trainer
 
 # Relative differences that always pass, by the bits of the arithmetic. On a GPU, fp32 means TF32.
 FLOORS = {"exact": 1e-4, "tf32": 5e-3, "half": 3e-2}
@@ -80,26 +88,84 @@ class Verification:
         return "\n".join([self.launch, *lines, f"{verdict} the same steps as one process."])
 
 
-def verify(recipe: RecipeLike = None, overrides: Overrides = (), *, steps: int = 4) -> Verification:
+def verify(
+    recipe: RecipeLike = None,
+    overrides: Overrides = (),
+    *,
+    steps: int = 4,
+    objective: Objective | None = None,
+    optimizer: OptimizerFactory | None = None,
+    evals: Evals | None = None,
+    on_step: OnStep | None = None,
+    trust_remote_code: bool = False,
+) -> Verification:
     """Compare `steps` steps under the present launch with one process. No run folder is written.
 
     The model must fit on one device. Dropout and auxiliary losses, which depend on how rows are divided,
-    are off, and so is the warm-up, in which a step would hardly move the weights.
+    are off, and so is the warm-up, in which a step would hardly move the weights. The other keywords are
+    `Trainer`'s; `evals` and `on_step` are checked, but not called.
     """
     if steps < 1:
         raise InputError(f"--steps: should be 1 or more, not {steps}.")
     chosen = load_recipe(load_recipe(recipe, overrides), {"tuning.dropout": 0, "schedule.warmup_steps": 0})
-    job = _deterministic(open_job(chosen, read_launch(chosen)))
+    job = open_job(chosen, read_launch(chosen), objective, optimizer, evals, on_step, trust_remote_code)
+    job = _deterministic(job)
     job.spec.open_weights()
-    require_compiler(job)
 
     with explaining(), joined(job.launch) as world:
-        batching = agreed_batching(job, world, {})
-        job = with_sound_paths(job, world, batching.rows)
+        batching = agreed_batching(job.memory_model(), world, {})
+        job = replace(job, fast_paths=job.fast_paths.checked(job.spec, job.launch, world, batching.rows))
         say(f"Taking {counted(steps, 'step')} under {job.launch}, and then twice on one process.")
         found = _trace(job, world, batching, steps)
         expected, noisy = world.on_main(lambda: _references(job, world.alone(), batching.rows, steps))
     return Verification(str(job.launch), _compare(found, expected, noisy, FLOORS[job.launch.rounding]))
+
+
+class Probe(Trainer):
+    """`Trainer.fit`'s own steps, with nothing saved or evaluated. `trace` gets the measures of each."""
+
+    def __init__(self, job: Job, world: World, batching: MicroBatching, steps: int) -> None:
+        self.job, self.recipe, self.launch, self.fast_paths = job, job.recipe, job.launch, job.fast_paths
+        self.steps, self.schedule = steps, rate_factors(job.recipe.schedule, max(job.steps, steps))
+        self.progress, self.stops, self._ready = Progress(), Stops(None, 0, Train()), True
+
+        compute = job.launch.compute(job.recipe, world.device, job.fast_paths.used)
+        self.model = ModelBuilder(job.spec, compute, resuming=False)
+        self.parallel = build_layout(self.model, job.launch, world, batching)
+        self.optimizer = job.rule.build(job.spec, compute, self.parallel.pieces, self.parallel.sharing)
+        self.guard = Guard(
+            self.progress, job.recipe.train, job.launch.precision, {"loss_scale": {"value": 256.0}}
+        )
+        self.stream = Stream(job.corpus, job.objective, job.recipe.rows_per_step, self.parallel)
+        self.trace: list[list[float]] = []
+
+    @contextmanager
+    def _running(self) -> Iterator[World]:
+        few = torch.zeros(1, 2, dtype=torch.int64)
+        self.parallel.ask(Inputs.of(few, few), "token_losses")  # the first call holds full logits
+        self._before = self._weights()
+        with closing(self.parallel), closing(self.stream), explaining(self.parallel):
+            yield self.parallel.world
+            self.fast_paths.without_eager(self.model.eager_blocks, self.parallel.world)
+
+    def _end_step(self, rows: StepRows, outcome: Outcome) -> None:
+        before, self._before = self._before, self._weights()
+        squares = sum(
+            float((new - old).square().sum()) for new, old in zip(self._before, before, strict=True)
+        )
+        self.trace.append(
+            [outcome.loss, outcome.grad_norm, math.sqrt(sum(self.parallel.world.gather(squares)))]
+        )
+        self.progress.step += 1
+
+    def _evaluate_log_and_save(self) -> None:
+        pass
+
+    def _result(self) -> Any:
+        return self.trace
+
+    def _weights(self) -> list[torch.Tensor]:
+        return [piece.weight.detach().to("cpu", copy=True) for piece in self.parallel.pieces if piece.owned]
 
 
 def _deterministic(job: Job) -> Job:
@@ -117,9 +183,7 @@ def _references(job: Job, world: World, rows: int, steps: int) -> list[list[list
         other = alone, micro_batching(alone.recipe, alone.launch, batching.rows // 2 or 2)
     else:
         other = _alone(job, "fp32", rows, world.device)
-    return [
-        _trace(its_job, world, its_batching, steps) for its_job, its_batching in [(alone, batching), other]
-    ]
+    return [_trace(one, world, its_batching, steps) for one, its_batching in [(alone, batching), other]]
 
 
 def _alone(job: Job, precision: str, rows: int, device: torch.device) -> tuple[Job, MicroBatching]:
@@ -129,37 +193,17 @@ def _alone(job: Job, precision: str, rows: int, device: torch.device) -> tuple[J
     )
     recipe, launch = load_recipe(job.recipe, keys), Launch("single", 1, job.launch.device_type, precision)
     spec = ModelSpec(recipe, job.spec.config, job.spec.pretrained)
-    plain = dict.fromkeys(PLAIN_FORMS, "a reference takes none")
 
-    alone = replace(job, recipe=recipe, launch=launch, spec=spec, fallbacks=plain)
-    return alone, micro_batching(recipe, launch, min(rows, fitting_batching(alone, capacity_of(device)).rows))
+    alone = replace(job, recipe=recipe, launch=launch, spec=spec, fast_paths=FastPaths())
+    fitting = alone.memory_model().fitting_batching(capacity_of(device))
+    return alone, micro_batching(recipe, launch, min(rows, fitting.rows))
 
 
 def _trace(job: Job, world: World, batching: MicroBatching, steps: int) -> list[list[float]]:
-    """The measures of each step."""
     release_memory(world.device)  # of the trace before
-    layout = build_layout(job.builder(world.device), job.launch, world, batching, LossScale(256.0))
-    factor, few = (
-        rate_factors(job.recipe.schedule, max(job.steps, steps)),
-        torch.zeros(1, 2, dtype=torch.int64),
-    )
-    layout.ask(Inputs.of(few, few), "token_losses")  # the first call holds full logits
-
-    def weights() -> list[torch.Tensor]:
-        return [piece.tensors["weight"].to("cpu", copy=True) for piece in layout.slices() if piece.owned]
-
-    trace, before = [], weights()
-    with closing(layout), Batches(job, layout, 0) as batches, explaining(layout):
-        for step in range(steps):
-            rows, outcome = take_fitting_step(job, layout, batches, step, factor(step), lambda: None)
-            after = weights()
-            squares = sum(float((new - old).square().sum()) for new, old in zip(after, before, strict=True))
-            trace.append(
-                [outcome.loss_sum / rows.trained, outcome.grad_norm, math.sqrt(sum(world.gather(squares)))]
-            )
-            before = after
-        eager_blocks(layout)
-    return trace
+    probe = Probe(job, world, batching, steps)
+    probe.fit()
+    return probe.trace
 
 
 def _compare(

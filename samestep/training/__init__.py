@@ -1,1 +1,1 @@
-"""The loop, and the work around it."""
+"""The `Trainer`, and the work around its step."""

@@ -1,13 +1,18 @@
 """What may change when a run resumes, and what would make it another run."""
 
 import json
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from samestep.config import Recipe, load_recipe
 from samestep.console import warn
-from samestep.data.corpus import fingerprint_as_released
+from samestep.data.corpus import Corpus, fingerprint_as_released
+from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
-from samestep.training.job import Job
+from samestep.model.spec import ModelSpec
+from samestep.objectives.base import Objective
+from samestep.optim.rules import UpdateRule
 
 # Besides these, the tokenizer, the data and a pretrained model must have the same content.
 FIXED = (
@@ -21,7 +26,7 @@ FIXED = (
     "model.init",
 )
 FREE = ("tuning.frozen_precision", "optim.implementation")
-NOTICED = ("optim", "schedule")
+NOTICED = ("objective", "optim", "schedule")
 
 _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "dtype", "use_cache")
 # Keys that change the training rows, to name the cause when those differ.
@@ -35,48 +40,93 @@ _CORRECTED = (
 )
 
 
-def identity_of(job: Job) -> dict[str, Any]:
+def identity_of(spec: ModelSpec, corpus: Corpus) -> dict[str, Any]:
     """The contents that a run is made of, wherever their files lie."""
-    base, model = job.spec.pretrained, job.recipe.model
-    config = json.loads(job.spec.config.to_json_string(use_diff=False))
+    base, recipe = spec.pretrained, spec.recipe
+    config = json.loads(spec.config.to_json_string(use_diff=False))
     return {
-        "tokenizer": job.corpus.tokenizer.fingerprint,
-        "data": job.corpus.fingerprint,
-        **({"chat_rules": _CHAT_RULES} if job.recipe.data.kind == "chat" else {}),
+        "tokenizer": corpus.tokenizer.fingerprint,
+        "data": corpus.fingerprint,
+        **({"chat_rules": _CHAT_RULES} if recipe.data.kind == "chat" else {}),
         "base_model": base
-        and {"name": base.place, "revision": model.revision, "fingerprint": base.fingerprint},
+        and {"name": base.place, "revision": recipe.model.revision, "fingerprint": base.fingerprint},
         "model_config": {key: value for key, value in config.items() if key not in _NOT_THE_MODEL},
     }
 
 
-def changes_since(before: dict[str, Any], job: Job, identity: dict[str, Any]) -> list[str]:
+def code_of(
+    objective: Objective | None, rule: UpdateRule, evals: Iterable[str], spec: ModelSpec
+) -> dict[str, Any]:
+    """The classes of the caller's code, and those of their settings that are plain values."""
+    code: dict[str, Any] = {"evals": sorted(evals) or None, "model": spec.code_fingerprint}
+    if objective:
+        code |= {"objective": type(objective).__name__, **_plain("objective", vars(objective))}
+    if rule.own:
+        code |= {"optimizer": rule.name, **_plain("optimizer", rule.settings)}
+    return {key: value for key, value in code.items() if value is not None}
+
+
+def changes_since(
+    before: dict[str, Any], now: dict[str, Any], recipe: Recipe, tokenizer: Tokenizer
+) -> list[str]:
     """Notices of what has changed since `before`, a run's record or a checkpoint's state. May refuse."""
-    old, new = _flat(load_recipe(before["recipe"])), _flat(job.recipe)
+    old, new = _flat(load_recipe(before["recipe"])), _flat(recipe)
     changed = [key for key in new if old.get(key) != new[key] and key not in FREE]
-
-    def told(key: str) -> str:
-        return f"{key}: {json.dumps(old.get(key))} before, {json.dumps(new[key])} now"
-
+    old_code, code = before.get("code") or {}, now["code"]
+    _require_same_code(old_code, code, recipe)
     if key := _first_under(changed, FIXED):
-        raise _another_run(job, told(key))
-    is_corrected = _rows_were_corrected(before["identity"], identity, job)
-    known = before["identity"] | ({"data": identity["data"]} if is_corrected else {})
+        raise _another_run(recipe, _told(key, old, new))
+
+    was, identity = before["identity"], now["identity"]
+    # The rows may differ only because the first release made others of the very same records.
+    is_corrected = "chat_rules" not in was and "chat_rules" in identity and was["data"] != identity["data"]
+    is_corrected = is_corrected and was["data"] == fingerprint_as_released(recipe, tokenizer)
+    known = was | ({"data": identity["data"]} if is_corrected else {})
     if difference := _other_content(known, identity, _first_under(changed, _ROW_KEYS)):
-        raise _another_run(job, difference)
+        raise _another_run(recipe, difference)
     if is_corrected and "progress" in before:  # a checkpoint, so something will be trained
         warn(_CORRECTED)
 
-    notices = [told(key) for key in changed if _first_under([key], NOTICED)]
-    if before["steps"] != job.steps:
-        notices.append(f"train.steps: {before['steps']} before, {job.steps} now; the schedule follows")
+    notices = [_told(key, old, new) for key in changed if _first_under([key], NOTICED)]
+    notices += [_told(key, old_code, code) for key in old_code | code if old_code.get(key) != code.get(key)]
+    if before["steps"] != now["steps"]:
+        notices.append(f"train.steps: {before['steps']} before, {now['steps']} now; the schedule follows")
     return notices
 
 
-def _rows_were_corrected(old: dict[str, Any], new: dict[str, Any], job: Job) -> bool:
-    """Whether the rows differ only because the first release made others of the very same records."""
-    if "chat_rules" in old or "chat_rules" not in new or old["data"] == new["data"]:
-        return False
-    return old["data"] == fingerprint_as_released(job.recipe, job.corpus.tokenizer)
+def validates_alike(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    if "validation_fingerprint" in before:
+        return before["validation_fingerprint"] == now["validation_fingerprint"]
+    old, new = (load_recipe(record["recipe"]) for record in (before, now))  # 0.1.0 stored none
+    return (old.eval.tokens, old.data.val) == (new.eval.tokens, new.data.val)
+
+
+def _require_same_code(old: dict[str, Any], new: dict[str, Any], recipe: Recipe) -> None:
+    if missing := [key for key in ("objective", "optimizer") if key in old and key not in new]:
+        what = " and ".join(f"the {key} {old[key]}" for key in missing)
+        raise InputError(
+            f"{recipe.run_dir} was started from Python with {what}. To resume it, give `samestep.Trainer` "
+            f"the same {' and '.join(f'`{key}=`' for key in missing)}."
+        )
+    for key in ("objective", "optimizer"):
+        if old.get(key) != new.get(key):
+            raise _another_run(recipe, f"{key}: {old.get(key, 'the built-in one')} before, {new[key]} now")
+    if old.get("model") != new.get("model"):
+        raise _another_run(recipe, "model.pretrained: its own code is not what the run began with")
+
+
+def _told(key: str, old: dict[str, Any], new: dict[str, Any]) -> str:
+    return f"{key}: {json.dumps(old.get(key))} before, {json.dumps(new.get(key))} now"
+
+
+def _plain(section: str, values: dict[str, Any]) -> dict[str, Any]:
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, tuple):
+            return all(map(is_plain, value))
+        return type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
+
+    kept = {key: value for key, value in values.items() if is_plain(value) and not key.startswith("_")}
+    return json.loads(json.dumps({f"{section}.{key}": value for key, value in kept.items()}))
 
 
 def _other_content(old: dict[str, Any], new: dict[str, Any], row_key: str | None) -> str | None:
@@ -99,9 +149,9 @@ def _other_content(old: dict[str, Any], new: dict[str, Any], row_key: str | None
     return None
 
 
-def _another_run(job: Job, difference: str) -> InputError:
+def _another_run(recipe: Recipe, difference: str) -> InputError:
     return InputError(
-        f"{difference}. That is another run than the one in {job.recipe.run_dir}. Undo the change to resume "
+        f"{difference}. That is another run than the one in {recipe.run_dir}. Undo the change to resume "
         "it, or choose a new run_dir."
     )
 

@@ -1,7 +1,9 @@
 """Finding the checkpoint to go on from, and loading it into any layout."""
 
+import copy
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,10 @@ from samestep.checkpoint.writing import clear_drafts
 from samestep.console import counted, warn
 from samestep.errors import InputError
 from samestep.files import remove
-from samestep.optim.scaling import LossScale
+from samestep.optim.optimizer import Optimizer
 from samestep.parallel.layout import Layout
 from samestep.parallel.world import World
-from samestep.training.progress import Progress
+from samestep.training.metrics import Progress
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,18 @@ class Start:
     def state(self) -> dict[str, Any]:
         return self.checkpoint.state if self.checkpoint else {}
 
-    @property
-    def loss_scale(self) -> LossScale | None:
-        return LossScale(**saved) if (saved := self.state.get("loss_scale")) else None
-
+    @cached_property
     def progress(self) -> Progress:
-        return Progress(**self.state.get("progress", {}))
+        try:
+            return Progress(**copy.deepcopy(self.state.get("progress", {})))
+        except TypeError as error:
+            raise InputError(
+                f"{self.checkpoint and self.checkpoint.path}: not of this samestep: {error}."
+            ) from None
 
 
-def find_start(run: RunFolder, world: World) -> Start:
-    """The newest whole checkpoint. The processes share the work of checking it. Nothing is changed."""
+def newest_whole(run: RunFolder, world: World) -> Start:
+    """The processes share the work of checking it."""
     damaged: dict[Path, str] = {}
     for folder in world.on_main(lambda: list(checkpoint_folders(run.checkpoints).values())):
         if not (damage := _damage(folder, world)):
@@ -64,8 +68,9 @@ def _damage(folder: Path, world: World) -> str | None:
     return next(filter(None, world.each(my_share)), None)
 
 
-def rewind(run: RunFolder, start: Start, progress: Progress) -> None:
+def rewind(run: RunFolder, start: Start) -> None:
     """Clear away what the run wrote after its checkpoint. For the main process, after every check."""
+    progress = start.progress
     run.checkpoints.mkdir(exist_ok=True)
     clear_drafts(run.checkpoints)
     clear_drafts(run.path)
@@ -82,18 +87,24 @@ def rewind(run: RunFolder, start: Start, progress: Progress) -> None:
 
 
 @torch.no_grad()
-def load(checkpoint: Checkpoint, layout: Layout, updates: int) -> None:
+def load_weights(checkpoint: Checkpoint | None, layout: Layout, trained: Collection[str]) -> None:
     """Each process reads just the stretches that it holds."""
-    for piece in layout.slices():
-        for key, tensor in piece.tensors.items():
-            checkpoint.read_into(tensor, piece.name, key, piece.start)
-    layout.loaded(updates)
+    if not checkpoint:
+        return
+    for piece in layout.pieces:
+        if piece.weight.numel():
+            piece.weight.copy_(checkpoint.stretch(piece.name, "weight", piece.start, piece.weight))
+    layout.loaded()
 
-
-def warn_of_unread(checkpoint: Checkpoint, trained: Collection[str]) -> None:
-    """The first release trained tensors that get no gradient, and adapted a shared weight several times."""
+    # The first release trained tensors that get no gradient, and adapted a shared weight several times.
     if unread := [name for name in checkpoint.index["tensors"] if name not in trained]:
         warn(
             f"{checkpoint.path} holds {counted(len(unread), 'tensor')} that should not have trained, such as "
             f"{unread[0]}. The run goes on without those changes."
         )
+
+
+def load_optimizer(checkpoint: Checkpoint | None, optimizer: Optimizer, updates: int) -> None:
+    if checkpoint:
+        shared = checkpoint.shared_optimizer_state(optimizer.device)
+        optimizer.load(lambda p: checkpoint.optimizer_state(p.name, p.start, p.weight), shared, updates)

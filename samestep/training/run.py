@@ -1,111 +1,233 @@
-"""`train`: check a job, take its folder, and decide whether it starts, resumes or is already finished."""
+"""A run's folder while it trains: its lock, its `run.json`, and what follows it to trackers and the Hub."""
 
-import time
-from contextlib import ExitStack
-from dataclasses import dataclass
+import shlex
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from samestep.checkpoint.run_folder import RunFolder
-from samestep.config import Overrides, RecipeLike, load_recipe
-from samestep.console import is_main_process, say
-from samestep.errors import InputError
-from samestep.files import require_writable, user_path
-from samestep.parallel.launch import read_launch
-from samestep.parallel.world import World, joined
-from samestep.publishing.hub import check_access
-from samestep.training.failures import explaining
-from samestep.training.fallbacks import with_sound_paths
-from samestep.training.identity import changes_since, identity_of
-from samestep.training.job import Job, open_job, require_compiler
-from samestep.training.length import warn_if_rounded_up
-from samestep.training.record import earlier_record, holding, new_record
-from samestep.training.resuming import Start, find_start
-from samestep.training.starting import agreed_batching, announce, ready_layout, require_same_everywhere
-from samestep.training.stint import run_stint
+from filelock import FileLock, Timeout
+
+from samestep import __version__
+from samestep.checkpoint.export import export_checkpoint
+from samestep.checkpoint.reading import INDEX, checkpoint_folders
+from samestep.checkpoint.run_folder import FORMAT_VERSION, RunFolder
+from samestep.console import say, warn
+from samestep.errors import InputError, first_line
+from samestep.files import user_path, write_json
+from samestep.model.anatomy import count_parameters
+from samestep.parallel.micro_batching import MicroBatching
+from samestep.parallel.world import World
+from samestep.publishing.hub import Uploader, check_access
+from samestep.publishing.plot import plot
+from samestep.training.agreement import require_shared
+from samestep.training.fast_paths import FastPaths
+from samestep.training.identity import changes_since, validates_alike
+from samestep.training.job import Job
+from samestep.training.resuming import Start, newest_whole, rewind
 from samestep.training.stops import Stops
-from samestep.training.trackers import check_trackers
+from samestep.training.trackers import Trackers
+
+_LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft")
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    """How a call of `train` ended."""
+class Run:
+    """All processes make the same calls. The main one writes, and alone has `trackers` and an `uploader`."""
 
-    run_dir: Path
-    status: Literal["finished", "stopped"]
-    step: int
-    metrics: dict[str, Any]  # the last line of metrics.jsonl
+    def __init__(self, job: Job) -> None:
+        self.job, self.folder = job, RunFolder(user_path(job.recipe.run_dir, "run_dir"))
+        self.trackers: Trackers | None = None
+        self.uploader: Uploader | None = None
+        self.is_finished = self._waits_for_uploads = False
+        self.last_line: dict[str, Any] = {}
+        self._lock = FileLock(self.folder.path / ".lock", thread_local=False)
 
+        launch = job.launch
+        self.record: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "run_id": None,
+            "status": "running",
+            "layout": launch.name,
+            "processes": launch.processes,
+            "device": launch.device_type,
+            "precision": launch.precision,
+            "steps": job.steps,
+            "parameters": count_parameters(job.spec.meta_model),
+            "recipe": job.recipe.model_dump(mode="json"),
+            "code": job.code,
+            "data_fingerprint": job.corpus.fingerprint,
+            "validation_fingerprint": job.evaluator.validation_fingerprint,
+            "data_notes": list(job.corpus.notes),
+            "identity": job.identity,
+            "versions": {"samestep": __version__} | dict(_versions()),
+        }
 
-def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> TrainResult:
-    """Train, or resume if the recipe's `run_dir` holds this run. Under `accelerate launch`, use its layout.
+    @contextmanager
+    def held(self, world: World) -> Iterator[None]:
+        """No other job can use the folder meanwhile. The lock ends with this process, however that ends."""
+        self._world = world
+        world.on_main(self._acquire)
+        try:
+            yield
+        finally:
+            self._lock.release()
+        self.last_line = world.on_main(self.folder.last_metrics)
 
-    Raises `InputError`, before the first step, for what cannot be used, and `TrainingError` if the run fails.
-    """
-    began, chosen = time.monotonic(), load_recipe(recipe, overrides)
-    launch, run = read_launch(chosen), RunFolder(user_path(chosen.run_dir, "run_dir"))
-    require_writable(run.path, "run_dir")
-    if is_main_process():
-        check_trackers(chosen)
-        check_access(chosen.hub, dry_run=True)
+    def find_start(self, world: World) -> Start | None:
+        """None if the run is finished. Refuses a folder that holds another run. Nothing is changed."""
+        folder, steps, run_dir = self.folder, self.job.steps, self.job.recipe.run_dir
+        before, has_model = world.on_main(lambda: (self._earlier_record(), folder.model.is_dir()))
+        notices = self._changes_since(before) if before and has_model else []
+        if before and has_model and (before["status"], before["steps"]) == ("finished", steps):
+            unused = f" Nothing is trained with the changes ({'; '.join(notices)})." if notices else ""
+            say(f"{run_dir} is already finished, at step {steps}. A greater length reopens it.{unused}")
+            self.is_finished = True
+            return None
 
-    job = open_job(chosen, launch)
-    warn_if_rounded_up(chosen, job.steps, job.epochs)
-    job.spec.open_weights()
-    require_compiler(job)
-    identity, minutes = identity_of(job), chosen.train.stop_after_minutes
+        self.start = start = newest_whole(folder, world)
+        if start.checkpoint:
+            self._resume(start)
+        elif has_model:
+            raise InputError(
+                f"run_dir: {folder.path} has no checkpoint left to go on from. Choose a new run_dir."
+            )
+        elif before:
+            say(f"{folder.path} has no checkpoint, so the run starts from step 0.")
 
-    with explaining(), joined(launch) as world, ExitStack() as at_the_end:
-        with Stops(launch.launcher, minutes and began + 60 * minutes) as stops:
-            world.on_main(lambda: at_the_end.enter_context(holding(run)))
-            status = _train_in(run, job, identity, world, stops, at_the_end)
-        line = world.on_main(run.last_metrics)
-        world.on_main(at_the_end.close)  # waits for uploads, which Ctrl-C can now cut short
-    return TrainResult(run.path, status, line.get("step", job.steps), line)
-
-
-def _train_in(
-    run: RunFolder, job: Job, identity: dict[str, Any], world: World, stops: Stops, at_the_end: ExitStack
-) -> Literal["finished", "stopped"]:
-    require_same_everywhere(job, identity, world)
-    before = world.on_main(lambda: earlier_record(run))
-    has_model = world.on_main(run.model.is_dir)
-    if before and has_model and _is_finished(before, job, identity):
-        return "finished"
-
-    start = find_start(run, world)
-    if start.checkpoint:
-        _require_resumable(start, job, identity)
-    elif has_model:
-        raise InputError(f"run_dir: {run.path} has no checkpoint left to go on from. Choose a new run_dir.")
-    elif before:
-        say(f"{run.path} has no checkpoint, so the run starts from step 0.")
-    world.on_main(lambda: check_access(job.recipe.hub))
-
-    batching = agreed_batching(job, world, start.state)
-    job = with_sound_paths(job, world, batching.rows)
-    layout = ready_layout(job, world, batching, start)
-    announce(job, layout)
-    run_id = (start.state or before or {}).get("run_id")
-    record = world.on_main(lambda: new_record(job, layout.batching, identity, run_id))
-    return run_stint(job, layout, run, record, start, stops, at_the_end)
-
-
-def _is_finished(record: dict[str, Any], job: Job, identity: dict[str, Any]) -> bool:
-    notices = changes_since(record, job, identity)
-    if record["status"] != "finished" or job.steps != record["steps"]:
-        return False
-    unused = f" Nothing is trained with the changes ({'; '.join(notices)})." if notices else ""
-    say(
-        f"{job.recipe.run_dir} is already finished, at step {job.steps}. A greater length reopens it.{unused}"
-    )
-    return True
-
-
-def _require_resumable(start: Start, job: Job, identity: dict[str, Any]) -> None:
-    notices, step = changes_since(start.state, job, identity), start.progress().step
-    if job.steps < step:
-        raise InputError(
-            f"train.steps: {job.steps} is fewer than the {step} that {job.recipe.run_dir} has taken."
+        world.on_main(lambda: check_access(self.job.recipe.hub))
+        run_id = (start.state or before or {}).get("run_id")
+        self.record["run_id"], self._found = world.on_main(
+            lambda: (run_id or uuid.uuid4().hex[:16], self._contents())
         )
-    say("\n".join([f"Resuming from step {step}.", *(f"notice: {notice}" for notice in notices)]))
+        return start
+
+    @contextmanager
+    def running(self, stops: Stops, paths: FastPaths, batching: MicroBatching) -> Iterator[None]:
+        """Clear away what came after the checkpoint, and mark the run failed if this is left by an error."""
+        world, recipe = self._world, self.job.recipe
+        if world.on_main(self._contents) != self._found:
+            raise InputError(
+                f"run_dir: {self.folder.path} has changed since this Trainer was made. Make a new one."
+            )
+        self.amend(paths, batching)
+        world.each(lambda: require_shared(self.folder, self.record["run_id"]))
+        world.on_main(lambda: rewind(self.folder, self.start))
+
+        if world.is_main:
+            self.trackers, self.uploader = Trackers(recipe, self.folder), Uploader(recipe.hub, self.folder)
+        try:
+            yield
+        except BaseException as error:
+            if self.trackers:
+                with suppress(OSError):
+                    self._write(status="failed", error=first_line(error))
+                self.trackers.close(failed=True)
+            raise
+        if self.trackers:
+            self.trackers.close()
+            self._conclude()
+        self._waits_for_uploads = not stops.signalled
+
+    def amend(self, paths: FastPaths, batching: MicroBatching) -> None:
+        facts = {
+            "compiled": paths.compiled,
+            "fallbacks": dict(paths.fallbacks),
+            "micro_batch_size": batching.rows,
+        }
+        if not facts.items() <= self.record.items():
+            self.record |= facts
+            self._world.on_main(self._write)
+
+    def end(self, checkpoint: Path, stopped_by: str | None) -> None:
+        self._stopped_by = stopped_by
+        if stopped_by:
+            self._world.on_main(lambda: self._write(status="stopped", stopped_by=stopped_by))
+            return
+        trusted = self.job.spec.code_fingerprint is not None
+        self._world.on_main(
+            lambda: export_checkpoint(checkpoint, self.folder.model, trust_remote_code=trusted)
+        )
+        self._world.on_main(lambda: self._write(status="finished"))
+        self.is_finished = True
+
+    def close(self) -> None:
+        """Waits for uploads, so call it once Ctrl-C can cut that short."""
+        if self.uploader:
+            self.uploader.close(wait=self._waits_for_uploads)
+
+    def _acquire(self) -> None:
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"run_dir: another job is running in {self.folder.path}. Stop it, or choose a new run_dir."
+            ) from None
+
+    def _earlier_record(self) -> dict[str, Any] | None:
+        """None for a new run. Refuses a folder in which a run would overwrite another program's work."""
+        run = self.folder
+        if run.record_file.exists():
+            return run.record()
+        if any((folder / INDEX).exists() for folder in checkpoint_folders(run.checkpoints).values()):
+            return None  # checkpoints that were copied here alone say all that is needed
+        for path in (run.model, run.metrics_file, run.samples_file, run.checkpoints, run.plot):
+            if path.is_file() or any(path.glob("*")):
+                raise InputError(
+                    f"run_dir: {run.path} holds {path.name} but no run.json. Choose a new run_dir."
+                )
+        return None
+
+    def _contents(self) -> tuple[Any, ...]:
+        return self._earlier_record(), list(checkpoint_folders(self.folder.checkpoints))
+
+    def _changes_since(self, before: dict[str, Any]) -> list[str]:
+        return changes_since(before, self.record, self.job.recipe, self.job.corpus.tokenizer)
+
+    def _resume(self, start: Start) -> None:
+        notices, progress, steps = self._changes_since(start.state), start.progress, self.job.steps
+        if steps < progress.step:
+            raise InputError(
+                f"train.steps: {steps} is fewer than the {progress.step} that {self.folder.path} has taken."
+            )
+        if progress.step == steps != start.state["steps"]:
+            progress.reported = False  # the run was shortened to here, so this step owes the last evaluation
+        if progress.best_step is not None and not validates_alike(start.state, self.record):
+            notices.append(
+                f"with other validation rows, step {progress.best_step} no longer counts as the best."
+            )
+            progress.best_val_loss = progress.best_step = None
+        say("\n".join([f"Resuming from step {progress.step}.", *(f"notice: {notice}" for notice in notices)]))
+
+    def _write(self, **facts: Any) -> None:
+        write_json(self.folder.record_file, self.record | facts)
+
+    def _conclude(self) -> None:
+        run, line, recipe = self.folder, self.start.progress.line, self.job.recipe
+        if reason := self._stopped_by:
+            again = "Raise or clear that key" if reason == "train.stop_at_step" else "Run the same command"
+            say(f"Stopped by {reason} and saved, at step {line['step']}. {again} to resume.")
+        try:
+            plot(run.path)
+        except (InputError, OSError) as error:
+            warn(f"{run.plot} was not drawn: {first_line(error)}")
+        if reason or not self.uploader:
+            return
+
+        self.uploader.final()
+        words, prompts = ["samestep", "chat", str(run.path)], recipe.samples.prompts
+        if recipe.data.kind == "text":
+            words = ["samestep", "generate", str(run.path), "--prompt", prompts[0].text if prompts else "The"]
+        losses = ", ".join(
+            f"{key} {line[key]:.4f}" for key in ("loss", "val_loss") if line.get(key) is not None
+        )
+        say(f"Finished at step {line['step']}: {losses}.\nModel:  {run.model}\nCurves: {run.plot}")
+        say(f"Try:    {shlex.join(words)}")
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            yield name, metadata.version(name)

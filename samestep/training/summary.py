@@ -5,13 +5,26 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from samestep.console import counted
+from samestep.console import counted, say, warn
 from samestep.model.anatomy import count_parameters, count_trained
+from samestep.model.stopping import warn_if_cannot_stop
+from samestep.optim.groups import Group
+from samestep.parallel.layout import Layout
 from samestep.parallel.micro_batching import MicroBatching
+from samestep.training.fast_paths import FastPaths
 from samestep.training.job import Job
 
 
-def summarise(job: Job, batching: MicroBatching) -> list[tuple[str, str]]:
+def announce(job: Job, layout: Layout, paths: FastPaths) -> None:
+    more = [("stages", layout.description)] if layout.description else []
+    say(aligned([("run", job.recipe.run_dir), *summarise(job, layout.batching, paths), *more]))
+    if job.recipe.schedule.warmup_steps >= job.steps:
+        warn(f"schedule.warmup_steps is {job.recipe.schedule.warmup_steps}, so the run ends in its warm-up.")
+    if job.recipe.data.kind == "chat":
+        warn_if_cannot_stop(job.spec, job.corpus.tokenizer, job.corpus.stop_ids)
+
+
+def summarise(job: Job, batching: MicroBatching, paths: FastPaths) -> list[tuple[str, str]]:
     """Labels and their text."""
     recipe, corpus, meta_model = job.recipe, job.corpus, job.spec.meta_model
     optim, schedule = recipe.optim, recipe.schedule
@@ -19,6 +32,11 @@ def summarise(job: Job, batching: MicroBatching) -> list[tuple[str, str]]:
     rows, held_out = corpus.train.rows_per_epoch, sum(len(source) for source in corpus.val)
     steps = f"{counted(job.steps, 'step')} of {recipe.train.batch_tokens:,} tokens"
     matrices = f", {optim.muon.lr:g} for the matrices" if optim.name == "muon" else ""
+    rule = (
+        f"{job.rule.name} in place of {optim.name}"
+        if job.rule.own
+        else f"{optim.name} at {optim.lr:g}{matrices}"
+    )
 
     return [
         ("model", f"{type(meta_model).__name__} {origin}"),
@@ -31,12 +49,11 @@ def summarise(job: Job, batching: MicroBatching) -> list[tuple[str, str]]:
             f"{counted(rows, 'row')} of {recipe.data.seq_len:,} tokens, {held_out:,} to validate",
         ),
         *(("", note) for note in corpus.notes),
-        ("length", f"{steps}, {job.epochs:,.3g} epochs"),
-        (
-            "optimizer",
-            f"{optim.name} at {optim.lr:g}{matrices}, {schedule.name}, {schedule.warmup_steps} of warm-up",
-        ),
-        ("layout", f"{job.launch}{', compiled' if job.compiled else ''}"),
+        ("length", f"{steps}, {job.epochs_after(job.steps):,.3g} epochs"),
+        *([("objective", job.code["objective"])] if "objective" in job.code else []),
+        ("optimizer", f"{rule}, {schedule.name}, {schedule.warmup_steps} of warm-up"),
+        *(("", _group(job, group)) for group in job.rule.groups),
+        ("layout", f"{job.launch}{', compiled' if paths.compiled else ''}"),
         (
             "each step",
             f"{batching.slots // batching.rows} x {counted(batching.rows, 'row')} on each process",
@@ -50,11 +67,15 @@ def aligned(entries: list[tuple[str, str]]) -> str:
 
 
 def _parameters(job: Job) -> str:
-    shapes = job.spec.trained_shapes.values()
     total, trained = count_parameters(job.spec.meta_model), count_trained(job.spec.meta_model)
-    matrices = sum(math.prod(shape) for shape in shapes if len(shape) >= 2)
     which = "all train" if trained == total else f"{trained:,} train ({trained / total:.2%})"
-    return f"{total:,}; {which}: {matrices:,} in matrices, {trained - matrices:,} without weight decay"
+    return f"{total:,}; {which}"
+
+
+def _group(job: Job, group: Group) -> str:
+    size = sum(math.prod(job.spec.trained_shapes[name]) for name in group.names)
+    rates = f"lr {group.lr:g}, weight decay {group.weight_decay:g}"
+    return f"{group.label}: {rates}, {size:,} parameters in {counted(len(group.names), 'tensor')}"
 
 
 def _model_notes(job: Job) -> Iterator[str]:

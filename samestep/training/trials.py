@@ -11,19 +11,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import AdamW, Optimizer
 
 from samestep.console import warn
 from samestep.model.anatomy import blocks_of
-from samestep.model.building import FastPath, ModelBuilder
+from samestep.model.building import Compute, FastPath, ModelBuilder
 from samestep.model.compiling import compile_head_step
 from samestep.model.configuration import without_dropout
 from samestep.model.device_memory import is_out_of_memory
 from samestep.model.head import LEAST_CHUNK_TOKENS, Head, Step, chunk_tokens, eager_step
 from samestep.model.inputs import Inputs
+from samestep.model.language_model import StepLoss
 from samestep.model.meta import materialize
-from samestep.optim.optimizer import fused_adamw
-from samestep.training.job import Job
+from samestep.model.spec import ModelSpec
+from samestep.optim.adamw import adamw
+from samestep.parallel.launch import Launch
 
 # Of a tensor's norm. In half precision, rounding moves a Llama's by about 1%. On a GPU, fp32 means TF32.
 TOLERANCES = {"exact": 1e-3, "tf32": 1e-2, "half": 5e-2}
@@ -37,23 +38,24 @@ Results = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Trial:
-    job: Job
+    spec: ModelSpec
+    launch: Launch
+    beneath: list[FastPath]  # those that have passed
+    packed: bool
     device: torch.device
     rows: int
 
     def fault(self, path: FastPath) -> str | None:
         """How `path` differs from its plain form, if it does. Raises what either raises."""
         if path == "fused_optimizer":
-            kind = fused_adamw(self.job.recipe.optim, self.device, offload=self.job.launch.offload)
-            return _difference(self._updates(kind), self._updates(AdamW), TOLERANCES["exact"])
+            return _difference(self._updates([path]), self._updates([]), TOLERANCES["exact"])
 
-        tolerance = TOLERANCES[self.job.launch.rounding]
+        tolerance = TOLERANCES[self.launch.rounding]
         if path == "fused_head":
-            fused = self._head(compile_head_step(self.job.recipe.train))
+            fused = self._head(compile_head_step(self.spec.recipe.train))
             return _difference(fused, self._head(eager_step, LEAST_CHUNK_TOKENS), tolerance)
 
-        beneath = self.job.fast_paths[: self.job.fast_paths.index(path)]
-        builder = self._first_block_filled([*beneath, path])
+        builder = self._first_block_filled([*self.beneath, path])
         for _ in range(_GRAPH_CALLS if path == "cuda_graphs" else 1):
             found = self._block(builder)
         if builder.eager_blocks:
@@ -71,12 +73,18 @@ class Trial:
             return None
         return _difference(found, expected, tolerance, self._block(plain, nudge=tolerance / 10))
 
-    def _updates(self, kind: Callable[..., Optimizer]) -> Results:
-        draw = _drawing(torch.device("cpu") if self.job.launch.offload else self.device)
+    def _compute(self, paths: Collection[FastPath]) -> Compute:
+        return self.launch.compute(self.spec.recipe, self.device, paths)
+
+    def _updates(self, paths: Collection[FastPath]) -> Results:
+        draw = _drawing(torch.device("cpu") if self.launch.offload else self.device)
         before = {"matrix's update": draw(37, 129), "vector's update": draw(7)}
         after = [nn.Parameter(tensor.clone()) for tensor in before.values()]
 
-        optimizer = kind(after, lr=0.1, betas=(0.8, 0.9), eps=0.1, weight_decay=0.5)  # so that each key shows
+        keys = self.spec.recipe.optim.model_copy(
+            update={"betas": (0.8, 0.9), "eps": 0.1}
+        )  # so that each shows
+        optimizer = adamw(keys, self._compute(paths))([{"params": after, "lr": 0.1, "weight_decay": 0.5}])
         for _ in range(3):
             for parameter in after:
                 parameter.grad = draw(*parameter.shape)
@@ -86,32 +94,32 @@ class Trial:
     def _head(self, step: Step, at_once: int | None = None) -> Results:
         draw, vocabulary = (
             _drawing(self.device),
-            len(self.job.spec.meta_model.get_output_embeddings().weight),
+            len(self.spec.meta_model.get_output_embeddings().weight),
         )
-        tokens = min(self.rows * self.job.recipe.data.seq_len, chunk_tokens(self.device.type, vocabulary))
+        tokens = min(self.rows * self.spec.recipe.data.seq_len, chunk_tokens(self.device.type, vocabulary))
         # Logits this far apart make the softmax a good part of the gradient, beside the target.
         hidden, weight = draw(tokens, _HEAD_WIDTH).requires_grad_(), draw(vocabulary, _HEAD_WIDTH) / 2
         targets = torch.linspace(0, vocabulary - 1, tokens, device=self.device).long()
 
-        head = Head(weight, None, self.job.launch.dtype, step)
+        head = Head(weight, None, self.launch.dtype, step)
         pieces = zip(hidden.split(at_once or tokens), targets.split(at_once or tokens), strict=True)
         loss = torch.stack([head.loss(states, wanted, 0.5) for states, wanted in pieces]).sum()
         return {"loss": loss.detach(), "input's gradient": torch.autograd.grad(loss, hidden)[0]}
 
     def _first_block_filled(self, paths: Collection[FastPath]) -> ModelBuilder:
         """With all outside the blocks too. The run's own weights may be zeros, which would hide a fault."""
-        builder, draw = self.job.builder(self.device, fast_paths=paths), _drawing(self.device)
+        builder, draw = ModelBuilder(self.spec, self._compute(paths), resuming=False), _drawing(self.device)
         later = set(blocks_of(builder.model)[1][1:].parameters())
         for name, parameter in builder.model.named_parameters():
             if parameter not in later:
-                shape, launch = parameter.shape, self.job.launch
+                shape, launch = parameter.shape, self.launch
                 is_gain = len(shape) == 1 and not name.endswith("bias")
                 value = draw(*shape).mul_(max(shape[-2:], default=1) ** -0.5).add_(is_gain)
                 materialize(
                     parameter,
                     value.to(launch.dtype if launch.sharded else builder.dtype_of(parameter)),
                 )
-        if not self.job.launch.sharded:
+        if not self.launch.sharded:
             builder.keep_residual_in_fp32()
         return builder
 
@@ -127,7 +135,7 @@ class Trial:
         # Compiled dropout draws other masks.
         block.train(not any(getattr(config, key) for key in without_dropout(config)))
         for name, module in block.named_modules():
-            if "lora_dropout" in name and self.job.recipe.tuning.dropout:
+            if "lora_dropout" in name and self.spec.recipe.tuning.dropout:
                 module.eval()
         with builder.language_model.autocast(self.device):
             output = block(*args, **kwargs)
@@ -140,10 +148,10 @@ class Trial:
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in results.items()}
 
     def _batch(self) -> Inputs:
-        length, vocabulary = self.job.recipe.data.seq_len, self.job.corpus.tokenizer.vocab_size
+        length, vocabulary = self.spec.recipe.data.seq_len, self.spec.config.get_text_config().vocab_size
         ids = torch.randint(vocabulary, (self.rows, length), generator=torch.Generator().manual_seed(0))
         example_lengths = length // 5 + 1 + torch.arange(self.rows)[:, None] % 3
-        positions = torch.arange(length) % example_lengths if self.job.corpus.packed else None
+        positions = torch.arange(length) % example_lengths if self.packed else None
         return Inputs.of(ids, ids, positions).to(self.device)
 
 
@@ -159,7 +167,7 @@ def _arguments_of(block: nn.Module, builder: ModelBuilder, batch: Inputs) -> tup
         raise _Reached
 
     with block.register_forward_pre_hook(stop, with_kwargs=True), torch.no_grad(), suppress(_Reached):
-        builder.language_model(batch)
+        builder.language_model(batch, StepLoss())
     return calls[0]
 
 

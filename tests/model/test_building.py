@@ -5,7 +5,9 @@ import torch
 from torch.nn import functional
 
 from samestep.model.attention import block_mask, packing_mask, use_unmasked_attention
+from samestep.model.building import ModelBuilder
 from samestep.model.inputs import Inputs
+from samestep.model.language_model import StepLoss
 from samestep.parallel.launch import read_launch
 from samestep.training.job import open_job
 from tests.model.stock import stock_model
@@ -18,7 +20,7 @@ def job_of(text, arch="gpt2", **keys):
 
 
 def built(job):
-    builder = job.builder(torch.device("cpu"))
+    builder = ModelBuilder(job.spec, job.memory_model().compute, resuming=False)
     builder.materialize(builder.model.parameters())
     return builder
 
@@ -35,10 +37,10 @@ def test_compiled_text_rows_reach_sdpa_causal_and_with_no_mask(text, arch):
 
     builder = built(job_of(text, arch))
     ids = torch.arange(32).view(2, 16)
-    builder.language_model(Inputs.of(ids, ids))
+    builder.language_model(Inputs.of(ids, ids), StepLoss())
     torch.compiler.reset()
     builder.model.base_model.compile(backend=backend)
-    builder.language_model(Inputs.of(ids, ids))
+    builder.language_model(Inputs.of(ids, ids), StepLoss())
 
     assert len(calls) == 3
     assert all(call.kwargs["attn_mask"] is None and call.kwargs["is_causal"] is True for call in calls)

@@ -6,7 +6,7 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from samestep import inspect, train
-from samestep.optim.newton_schulz import newton_schulz, quintics
+from samestep.optim.orthogonal import newton_schulz, quintics
 from tests.plain import initial_model
 from tests.tiny import tiny_recipe
 

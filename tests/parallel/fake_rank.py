@@ -13,21 +13,18 @@ What differs is:
 """
 
 import os
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, closing, contextmanager
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from accelerate.state import AcceleratorState, GradientState
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from samestep.model.head import CHUNK_LOGITS
 from samestep.model.spec import ModelSpec
-from samestep.parallel.layouts import build_layout
-from samestep.parallel.world import World, _accelerator
-from samestep.training.batches import Batches
-from samestep.training.loop import take_step
+from samestep.parallel.accelerate_internals import fresh_accelerator
+from samestep.parallel.world import World
+from samestep.planning.verify import Probe
 from tests.parallel.tracking import Tracker
 
 CPU = torch.device("cpu")
@@ -41,19 +38,34 @@ def track_steps(job, batching, rank=0, steps=1):
         fake_weights(tracker),
         patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]),
     ):
-        builder = job.builder(CPU)
-        builder.language_model.plain_head = True  # as the checks before a run's first step would find
         with tracker:
-            layout = build_layout(builder, job.launch, world, batching)
-
-        with Batches(job, layout, 0) as batches, torch.compiler.set_stance(force_backend=tracker.compiler()):
-            for _ in range(steps):
-                rows = batches.take()
-                tracker.begin_step()
-                with tracker:
-                    assert take_step(layout, rows, 1.0, lambda: None).applied
-    assert not builder.eager_blocks, builder.eager_blocks
+            probe = Tracked(job, world, batching, steps)
+        probe.tracker, probe.stops.check = tracker, lambda _: None
+        probe.model.language_model.plain_head = True  # as the checks before a run's first step would find
+        with torch.compiler.set_stance(force_backend=tracker.compiler()):
+            probe.fit()
+    assert probe.optimizer.updates == steps
+    assert not probe.model.eager_blocks, probe.model.eager_blocks
     return tracker
+
+
+class Tracked(Probe):
+    """The tracker sees each step, but not the reading of its rows."""
+
+    @contextmanager
+    def _running(self):
+        with closing(self.stream), ExitStack() as self.tracking:
+            yield self.parallel.world
+
+    def _begin_step(self, step):
+        rows = super()._begin_step(step)
+        self.tracker.begin_step()
+        self.tracking.enter_context(self.tracker)
+        return rows
+
+    def _end_step(self, rows, outcome):
+        self.tracking.close()
+        self.progress.step += 1
 
 
 @contextmanager
@@ -66,15 +78,14 @@ def fake_world(launch, rank):
     }
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=launch.processes)
     try:
-        with patch.dict(os.environ, {key: str(value) for key, value in place.items()}):
-            # With two processes, a CPU's DDP has the settings of a GPU's.
-            accelerator = _accelerator(replace(launch, device_type="cpu", processes=2))
-        accelerator.device_placement = False  # to fake tensors, its cpu:0 is another device than cpu
-        yield World(CPU, accelerator, dist.group.WORLD)
+        with (
+            patch.dict(os.environ, {key: str(value) for key, value in place.items()}),
+            fresh_accelerator("cpu", 2) as accelerator,  # with two processes, a CPU's DDP is set as a GPU's
+        ):
+            accelerator.device_placement = False  # to fake tensors, its cpu:0 is another device than cpu
+            yield World(CPU, accelerator, dist.group.WORLD)
     finally:
         torch.compiler.reset()
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
         dist.destroy_process_group()
 
 

@@ -10,9 +10,9 @@ import torch
 
 from samestep import load_recipe, plan
 from samestep.model.flops import flops_per_token
+from samestep.parallel.memory import GIB
 from samestep.planning.hardware import fake_launch
 from samestep.training.job import open_job
-from samestep.training.memory import GIB, fitting_batching
 from tests.parallel.fake_rank import track_steps
 from tests.parallel.tracking import Message, Tracker
 from tests.tiny import write_text
@@ -48,7 +48,7 @@ STAND_INS = {
     },
 }
 GPT2_PARAMETERS = 124_439_808
-TOTALS = Message("allreduce", torch.float32, 3)  # two losses, and the gradient's squared norm
+TOTALS = Message("allreduce", torch.float32, 4)  # two losses, the squared norm, and a count of other sums
 
 
 class Rank:
@@ -60,7 +60,7 @@ class Rank:
         recipe = load_recipe(name, {"run_dir": str(folder / "run")} | data | STAND_INS[name] | changes)
 
         self.job = open_job(recipe, fake_launch(recipe, layout, gpus))
-        self.batching = fitting_batching(self.job, 80 * GIB)
+        self.batching = self.job.memory_model().fitting_batching(80 * GIB)
         self.tokens = self.batching.slots * recipe.data.seq_len
         self.plan = plan(recipe, layout=layout, gpus=gpus, gpu_memory=80)
         self.planned = self.plan.memory["total"] - self.plan.memory["runtime"]

@@ -8,10 +8,10 @@ from tests.tiny import tiny_recipe
 MISSCALED = """
 import sys
 from samestep.cli import main
-from samestep.parallel.stepping import Stepping
+from samestep.parallel.layout import Layout
 
-backward = Stepping.backward
-Stepping.backward = lambda self, batches, weight: backward(self, batches, weight / self.data_size)
+backward = Layout.backward
+Layout.backward = lambda self, loss: backward(self, loss / self.data_size)
 sys.exit(main())
 """
 

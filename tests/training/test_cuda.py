@@ -30,7 +30,7 @@ WIDE = {
 @pytest.fixture(autouse=True)
 def torchs_adam(monkeypatch):
     """Or every worker would wait for DeepSpeed's to be built. The layouts' own processes still take that."""
-    monkeypatch.setattr("samestep.optim.optimizer.has_deepspeed", lambda: False)
+    monkeypatch.setattr("samestep.optim.adamw.has_deepspeed", lambda: False)
 
 
 def assert_near(found, expected, tolerance):

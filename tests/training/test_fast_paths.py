@@ -9,12 +9,15 @@ from torch._dynamo.backends.common import aot_autograd
 
 from samestep import generate, train
 from samestep.model import attention, compiling
+from samestep.model.building import ModelBuilder
 from samestep.parallel.launch import Launch, read_launch
-from samestep.training import fallbacks, trials
-from samestep.training.job import Job, open_job
+from samestep.training import trials
+from samestep.training.fast_paths import FastPaths
+from samestep.training.job import open_job
 from samestep.training.trials import Trial
 from tests.tiny import assert_same_run, record_of, tiny_recipe
 
+CPU = torch.device("cpu")
 COMPILE = torch.compile
 WIDE = {"model__config__hidden_size": 48}  # heads of 16, which flex attention needs
 
@@ -38,7 +41,7 @@ def take_paths(monkeypatch):
 
     def install(*paths):
         monkeypatch.setattr(
-            Job, "fast_paths", property(lambda job: [p for p in paths if p not in job.fallbacks])
+            "samestep.training.job.choose_fast_paths", lambda *_, packed: FastPaths(paths, packed)
         )
 
     return install
@@ -186,7 +189,7 @@ def test_on_cuda_the_head_is_fused_and_tuned_though_the_blocks_are_not_compiled(
     monkeypatch.setattr(
         torch, "compile", lambda function, **keys: compiled.append((function, keys["options"]))
     )
-    job.builder(torch.device("cpu"))
+    ModelBuilder(job.spec, job.launch.compute(job.recipe, CPU, job.fast_paths.used), resuming=False)
 
     [(function, options)] = compiled
     assert function is compiling.eager_step
@@ -252,7 +255,8 @@ def test_rounding_that_flips_a_router_is_no_fault_but_a_leak_is(replies, take_pa
         model__config={"num_key_value_heads": 1, "intermediate_size": 32},
         **WIDE,
     )
-    trial = Trial(open_job(recipe, Launch("single", 1, "cpu", "bf16")), torch.device("cpu"), 16)
+    job = open_job(recipe, Launch("single", 1, "cpu", "bf16"))
+    trial = Trial(job.spec, job.launch, [], True, CPU, 16)
     assert bool(trial.fault("flex_attention")) == leaks
 
     monkeypatch.setattr(trials, "_NOISE_MARGIN", 0)
@@ -278,7 +282,7 @@ def test_on_cuda_packed_rows_take_flex_attention(replies, text):
     def paths(data, **keys):
         return open_job(
             tiny_recipe("unused", data, "llama", **keys), Launch("ddp", 8, "cuda", "bf16")
-        ).fast_paths
+        ).fast_paths.used
 
     assert "flex_attention" in paths(replies, **WIDE)
     assert "flex_attention" not in paths(replies) + paths(text, **WIDE)
@@ -307,7 +311,7 @@ def test_a_kernel_that_fails_on_one_process_is_dropped_by_all(text, monkeypatch)
     recipe = tiny_recipe("unused", text, train__device="cpu")
     job = open_job(recipe, read_launch(recipe))
     monkeypatch.setattr(World, "gather", lambda self, mine: [mine, ("it failed on the other",)])
-    assert fallbacks.with_sound_paths(job, World(torch.device("cpu")), 2).fallbacks == {
+    assert job.fast_paths.checked(job.spec, job.launch, World(CPU), 2).fallbacks == {
         "fused_optimizer": "it failed on the other"
     }
 
@@ -348,12 +352,13 @@ def test_cuda_graphs_are_left_out_where_weights_move(text, monkeypatch, capsys):
     from samestep.parallel.world import World
 
     monkeypatch.setattr(Trial, "fault", lambda self, path: None)
+    monkeypatch.setattr("samestep.training.fast_paths.has_compiler", lambda _: True)
     recipe = tiny_recipe("unused", text, train={"compile": True, "compile_mode": "reduce-overhead"})
     jobs = (open_job(recipe, Launch(name, 8, "cuda", "bf16")) for name in ("ddp", "fsdp"))
-    ddp, fsdp = (fallbacks.with_sound_paths(job, World(torch.device("cpu")), 2) for job in jobs)
+    ddp, fsdp = (job.fast_paths.checked(job.spec, job.launch, World(CPU), 2) for job in jobs)
 
-    assert ddp.fast_paths == [*fsdp.fast_paths, "cuda_graphs"]
-    assert "compiled_blocks" in fsdp.fast_paths
+    assert ddp.used == [*fsdp.used, "cuda_graphs"]
+    assert "compiled_blocks" in fsdp.used
     assert "warning: cuda_graphs: they need one process or DDP" in capsys.readouterr().err
 
 

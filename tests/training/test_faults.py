@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from samestep import train
+from samestep.config.training import Train
 from samestep.training.stops import Stops
 from samestep.training.trackers import Trackers
 from tests.launching import launch, recipe_file
@@ -110,7 +111,7 @@ def test_a_run_whose_terminal_closes_saves(tmp_path, text):
 def test_a_hangup_stops_a_run_except_under_nohup(before, noted):
     own = signal.signal(signal.SIGHUP, before)
     try:
-        with Stops(None, None) as stops:
+        with Stops(None, 0, Train()) as stops:
             signal.raise_signal(signal.SIGHUP)
     finally:
         signal.signal(signal.SIGHUP, own)
@@ -166,7 +167,7 @@ def test_zeros_loss_scale_moves_as_one_process_does(tmp_path, text):
 
 def zero_in_fp16(recipe):
     """DeepSpeed runs fp16 on a CPU, once it is told that it may."""
-    from samestep.optim.kernels import import_deepspeed
+    from samestep.optim.adamw import import_deepspeed
     from samestep.parallel import launch
 
     type(import_deepspeed("cpu", "a test").get_accelerator()).is_fp16_supported = lambda _: True

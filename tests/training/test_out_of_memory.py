@@ -90,19 +90,21 @@ def test_the_allocators_own_refusal_counts(tmp_path, text, unbroken):
 
 
 def test_verify_sizes_its_fp32_reference_to_fit_and_frees_each_model(tmp_path, text, monkeypatch):
+    from samestep.parallel import memory
     from samestep.parallel.launch import Launch
     from samestep.parallel.micro_batching import micro_batching
-    from samestep.training import memory
     from samestep.training.job import open_job
 
     recipe = tiny_recipe(tmp_path, text, train=AUTO | {"precision": "bf16", "batch_tokens": 64 * 16})
     monkeypatch.setitem(memory.RUNTIME_BYTES, "cpu", 0)
     monkeypatch.setitem(memory.ENOUGH_TOKENS, "cpu", 64 * 16)
-    monkeypatch.setattr(memory, "_head_bytes", lambda *_: 0)
+    monkeypatch.setattr(memory.MemoryModel, "_head_bytes", lambda *_: 0)
     job = open_job(recipe, Launch("single", 1, "cpu", "bf16"))
-    capacity = memory.estimate(job, micro_batching(recipe, job.launch, 64)).total / memory.USABLE_SHARE + 1
-    for module in ("starting", "verify"):
-        monkeypatch.setattr(f"samestep.training.{module}.capacity_of", lambda _: capacity)
+    capacity = (
+        job.memory_model().estimate(micro_batching(recipe, job.launch, 64)).total / memory.USABLE_SHARE + 1
+    )
+    for module in ("training.agreement", "planning.verify"):
+        monkeypatch.setattr(f"samestep.{module}.capacity_of", lambda _: capacity)
 
     stock, rows, blocks = GPT2Block.forward, {}, weakref.WeakSet()
 

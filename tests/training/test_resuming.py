@@ -8,7 +8,7 @@ from filelock import FileLock
 from transformers import AutoModelForCausalLM
 
 from samestep import InputError, TrainingError, export, load_recipe, train
-from samestep.training.memory import ENOUGH_TOKENS
+from samestep.parallel.memory import ENOUGH_TOKENS
 from tests.launching import ROOT
 from tests.tiny import assert_same_run, curve, metrics_of, record_of, tiny_recipe, weights_of, write_text
 

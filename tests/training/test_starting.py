@@ -4,9 +4,8 @@ import pytest
 
 from samestep import InputError, load_recipe
 from samestep.parallel.launch import read_launch
-from samestep.training.identity import identity_of
+from samestep.training.agreement import require_same_everywhere
 from samestep.training.job import open_job
-from samestep.training.starting import require_same_everywhere
 from tests.tiny import tiny_recipe
 
 
@@ -31,7 +30,7 @@ def test_machines_with_different_recipes_are_refused(text, change, key):
 
     def join(recipe):
         job = open_job(recipe, read_launch(recipe))
-        require_same_everywhere(job, identity_of(job), SimpleNamespace(gather=gather))
+        require_same_everywhere(job, SimpleNamespace(gather=gather))
 
     recipe = tiny_recipe("unused", text)
     join(recipe)

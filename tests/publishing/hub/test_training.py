@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from samestep.checkpoint.run_folder import open_run
 from samestep.cli import main
 from samestep.errors import InputError
-from samestep.training.run import train
+from samestep.training.trainer import train
 
 TEXT = "the quick brown fox jumps over the lazy dog\n"
 

@@ -1,4 +1,4 @@
-"""DeepSpeed's Adam kernels, which are compiled on first use."""
+"""AdamW, on torch's kernels or on DeepSpeed's, which are compiled on first use."""
 
 import contextlib
 import importlib.util
@@ -13,10 +13,53 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from samestep.config.training import Optim
 from samestep.console import say
 from samestep.errors import InputError, first_line
+from samestep.model.building import Compute
+from samestep.model.torch_internals import extension_folder
+from samestep.optim.optimizer import OptimizerFactory
 
 INSTALL = "pip install 'samestep[deepspeed]'"
+
+
+def adamw(optim: Optim, compute: Compute) -> OptimizerFactory:
+    fused, settings = "fused_optimizer" in compute.fast_paths, optim.model_dump(include={"betas", "eps"})
+    kind = _deepspeed_kind(optim, compute) if fused else None
+
+    def factory(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        if kind:
+            optimizer = kind(groups, **settings, **{"adamw_mode" if compute.offload else "adam_w_mode": True})
+            optimizer.register_step_pre_hook(_count_in_integers)
+        else:
+            optimizer = torch.optim.AdamW(groups, fused=fused or None, **settings)
+
+        # Made now, the moments are counted by the first step that might run out of memory.
+        for weight in (weight for group in groups for weight in group["params"]):
+            step = torch.zeros((), device=weight.device if fused and not kind else "cpu")
+            moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[weight] = moments | {"step": step}
+        return optimizer
+
+    return factory
+
+
+def _count_in_integers(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for state in optimizer.state.values():
+        state["step"] = int(state["step"])
+
+
+def _deepspeed_kind(optim: Optim, compute: Compute) -> Any:
+    device, offload = compute.device, compute.offload
+    if optim.name == "muon":
+        if optim.implementation == "deepspeed":
+            raise InputError("optim.implementation: muon runs on torch's kernels. Set it to auto or torch.")
+    elif optim.implementation == "deepspeed" or (optim.implementation == "auto" and offload):
+        return deepspeed_adam(device, "optim.implementation", offload=offload)
+    elif optim.implementation == "auto" and device.type == "cuda" and has_deepspeed():
+        with contextlib.suppress(InputError):
+            return deepspeed_adam(device, "optim.implementation", offload=False)
+    return None
 
 
 def has_deepspeed() -> bool:
@@ -43,10 +86,8 @@ def import_deepspeed(device_type: str, key: str) -> Any:
 
 def build(builder: Any) -> None:
     """Compile or load one of DeepSpeed's ops."""
-    from torch.utils.cpp_extension import _get_build_directory
-
     # torch's own lock is a plain file. After a build that was killed, every later one would wait on it.
-    folder = Path(_get_build_directory(builder.name, verbose=False))
+    folder = extension_folder(builder.name)
     with FileLock(folder / "samestep.lock"), contextlib.redirect_stdout(io.StringIO()):
         (folder / "lock").unlink(missing_ok=True)
         builder.load(verbose=False)

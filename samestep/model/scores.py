@@ -1,0 +1,56 @@
+"""What an objective sees of a micro-batch: its rows, and the model's scores for them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from samestep.data.rows import IGNORE
+from samestep.model.head import FullLogits, Head
+from samestep.model.inputs import Inputs
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A micro-batch's rows, as `samestep inspect --json` shows them. Each tensor is [rows, seq_len]."""
+
+    input_ids: Tensor
+    position_ids: Tensor  # 0 at the start of each packed example
+    targets: Tensor  # the token to predict at each position, or -100
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> "Batch":
+        """Without the rows that only fill a gap, since their number depends on the layout."""
+        ids, positions = inputs.input_ids, inputs.position_ids
+        if positions is None:
+            positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
+        targets = inputs.spread(inputs.targets, IGNORE)
+        return cls(ids[: inputs.rows], positions[: inputs.rows], targets[: inputs.rows])
+
+
+class Scores:
+    """Differentiable fp32 functions of the logits. Each is computed when first read, a chunk at a time."""
+
+    def __init__(self, head: Head | FullLogits, states: Tensor, inputs: Inputs, scale: float) -> None:
+        self._head, self._states, self._inputs, self._scale = head, states, inputs, scale
+
+    @property
+    def logprobs(self) -> Tensor:
+        """Of each target: [rows, seq_len], and 0 where the target is -100."""
+        return self._by_token[0]
+
+    @property
+    def logsumexp(self) -> Tensor:
+        """Of each position's logits: [rows, seq_len], and 0 where the target is -100."""
+        return self._by_token[1]
+
+    @cached_property
+    def cross_entropy(self) -> Tensor:
+        """`-logprobs.sum()`, but sooner: its gradient is formed in the same pass as the logits."""
+        return self._head.loss(self._states, self._inputs.targets, self._scale)
+
+    @cached_property
+    def _by_token(self) -> list[Tensor]:
+        found = self._head.scores(self._states, self._inputs.targets)
+        return [self._inputs.spread(values)[: self._inputs.rows] for values in found]

@@ -1,0 +1,76 @@
+"""This process's micro-batches of each step, fetched ahead."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from samestep.data.corpus import Corpus
+from samestep.data.rows import Rows
+from samestep.model.inputs import Inputs
+from samestep.model.scores import Batch
+from samestep.objectives.base import Objective
+from samestep.parallel.layout import Layout
+from samestep.parallel.micro_batching import MicroBatching
+from samestep.training.stops import stopping_without_data
+
+STEPS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class StepRows:
+    micro_batches: list[Inputs]  # this process's
+    # Over all processes.
+    count: float  # the objective's
+    trained: int  # tokens that carry a loss
+    inputs: int  # tokens that are not padding
+    waited: float  # seconds
+
+
+class Stream:
+    """Step k, from 0, takes rows k * n to (k + 1) * n of the corpus, whatever the layout."""
+
+    def __init__(self, corpus: Corpus, objective: Objective, rows_per_step: int, layout: Layout) -> None:
+        self._corpus, self._objective, self._rows_per_step, self._layout = (
+            corpus,
+            objective,
+            rows_per_step,
+            layout,
+        )
+        self._reader = ThreadPoolExecutor(1, "samestep-rows")
+        self._ahead: dict[int, Future[Rows]] = {}
+
+    def take(self, step: int) -> StepRows:
+        began, world = time.perf_counter(), self._layout.world
+        wanted = range(step, step + STEPS_AHEAD + 1)
+        self._ahead = {k: self._ahead.get(k) or self._reader.submit(self._read, k) for k in wanted}
+        reading = self._ahead[step]
+        failed = reading.exception() is not None
+        waited = time.perf_counter() - began
+
+        batches = [] if failed else self._cut(reading.result(), self._layout.batching)
+        counts = [float(self._objective.count(Batch.of(batch))) for batch in batches if batch.rows]
+        inputs = 0 if failed else int(reading.result().lengths.sum())
+        *totals, failures = world.total(sum(counts), sum(batch.trained for batch in batches), inputs, failed)
+        if failures:
+            with stopping_without_data():
+                world.each(lambda: len(reading.result()))  # raises the error on all processes
+
+        readers = world.size // self._layout.data_size  # the stages of a pipeline all read the same rows
+        count, trained, inputs_in_all = (total / readers for total in totals)
+        return StepRows(batches, count, round(trained), round(inputs_in_all), waited)
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+
+    def _read(self, step: int) -> Rows:
+        count, rank, size = self._rows_per_step, self._layout.data_rank, self._layout.data_size
+        first, end = count * rank // size, count * (rank + 1) // size
+        return self._corpus.train.read(np.arange(first, end, dtype=np.int64) + step * count)
+
+    def _cut(self, rows: Rows, batching: MicroBatching) -> list[Inputs]:
+        size, packed = batching.rows, self._corpus.packed
+        return [
+            Inputs.of_rows(rows[i : i + size], size, packed=packed) for i in range(0, batching.slots, size)
+        ]

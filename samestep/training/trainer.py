@@ -1,0 +1,264 @@
+"""The set-up and the loop. Every kind of training runs this, under every layout."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from samestep.config import Overrides, RecipeLike, load_recipe
+from samestep.console import counted, warn
+from samestep.evaluation.own import Evals
+from samestep.model.building import ModelBuilder
+from samestep.model.device_memory import release_memory
+from samestep.model.seeds import seed_for, seed_torch
+from samestep.objectives.base import Objective
+from samestep.objectives.step import MeanLoss
+from samestep.optim.gradients import clip_gradients, squared_norm
+from samestep.optim.optimizer import OptimizerFactory
+from samestep.optim.schedule import rate_factors
+from samestep.parallel.allocator import return_freed_memory
+from samestep.parallel.launch import read_launch
+from samestep.parallel.layout import build_layout
+from samestep.parallel.micro_batching import micro_batching
+from samestep.parallel.scoring import LayoutScorer
+from samestep.parallel.world import World, joined
+from samestep.training.agreement import agreed_batching, require_same_everywhere
+from samestep.training.guard import Guard
+from samestep.training.job import open_job
+from samestep.training.metrics import Meter, Outcome, reduce_step
+from samestep.training.reporting import Reporter
+from samestep.training.resuming import load_optimizer, load_weights
+from samestep.training.run import Run
+from samestep.training.saving import Saver
+from samestep.training.stops import Stopped, Stops, explaining, stopping_without_data
+from samestep.training.stream import StepRows, Stream
+from samestep.training.summary import announce
+
+OnStep = Callable[[dict[str, Any]], object]
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """How a call of `fit` ended."""
+
+    run_dir: Path
+    status: Literal["finished", "stopped"]
+    step: int
+    metrics: dict[str, Any]  # the last line of metrics.jsonl
+
+
+class Trainer:
+    """A run, set up to take its next step: its first, or the one after the checkpoint in its `run_dir`.
+
+    Under `accelerate launch`, all processes make one and call `fit`, and it takes that layout. The other
+    arguments are the caller's own code, which docs/extending.md describes. Only `fit` and `recipe` are
+    public. Raises `InputError` for what cannot be used.
+    """
+
+    def __init__(
+        self,
+        recipe: RecipeLike = None,
+        overrides: Overrides = (),
+        objective: Objective | None = None,
+        optimizer: OptimizerFactory | None = None,
+        evals: Evals | None = None,
+        on_step: OnStep | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        # What each process can do alone: the data, the model's shape, the loss and the update rule.
+        began, self.recipe = time.monotonic(), load_recipe(recipe, overrides)
+        self.launch = launch = read_launch(self.recipe)
+        self.job = job = open_job(
+            self.recipe, launch, objective, optimizer, evals, on_step, trust_remote_code
+        )
+        job.spec.open_weights()
+        self.steps, self.schedule = job.steps, rate_factors(self.recipe.schedule, job.steps)
+
+        self.run, self.stops = Run(job), Stops(launch.launcher, began, self.recipe.train)
+        self._anew = partial(
+            Trainer, self.recipe, (), objective, optimizer, evals, on_step, trust_remote_code
+        )
+        self._ready = False
+
+        with self._together() as world, self.stops:
+            # Where the run stands.
+            require_same_everywhere(job, world)
+            start = self.run.find_start(world)
+            if start is None:  # it is finished
+                return
+            self.progress = start.progress
+
+            # The model, a block at a time, as the layout wants it.
+            batching = agreed_batching(job.memory_model(), world, start.state)
+            self.fast_paths = job.fast_paths.checked(job.spec, launch, world, batching.rows)
+            compute = launch.compute(self.recipe, world.device, self.fast_paths.used)
+            self.model = ModelBuilder(job.spec, compute, resuming=start.checkpoint is not None)
+            self.parallel = build_layout(self.model, launch, world, batching)
+            load_weights(start.checkpoint, self.parallel, job.spec.trained_shapes)
+
+            # The optimizer, over what this process holds of it.
+            self.optimizer = job.rule.build(job.spec, compute, self.parallel.pieces, self.parallel.sharing)
+            load_optimizer(start.checkpoint, self.optimizer, self.progress.updates)
+            self.guard = Guard(self.progress, self.recipe.train, launch.precision, start.state)
+
+            self.stream = Stream(job.corpus, job.objective, self.recipe.rows_per_step, self.parallel)
+            self.scorer = LayoutScorer(self.parallel, job.context, partial(self.stops.check, world))
+            self.scorer.require_sound(job.spec.meta_model, packed=job.corpus.packed)
+            announce(job, self.parallel, self.fast_paths)
+        self._ready = True
+
+    def fit(self) -> TrainResult:
+        """Train until the run's end or a stop, and save. Raises `TrainingError` if the run fails."""
+        if not self._ready:
+            return self._result() if self.run.is_finished else self._anew().fit()
+
+        with self._running() as world:
+            self._evaluate_log_and_save()  # step 0 has a line too
+            while (step := self.progress.step) < self.steps:
+                rows = self._begin_step(step)
+                mean_loss = MeanLoss(self.job.objective, rows.count, rows.trained, self.guard.loss_scale)
+
+                for batch in rows.micro_batches:
+                    self.stops.check(world)  # the weights are untouched, so a long step can be dropped
+                    with self.parallel.accumulate():
+                        loss = self.parallel.forward(
+                            batch, mean_loss
+                        )  # objective.loss(scores, batch) / count
+                        self.parallel.backward(loss)
+                if not self.parallel.reduce_gradients():
+                    self._halve_micro_batches(step)
+                    continue
+
+                pieces, unit = self.parallel.pieces, self.guard.loss_scale / self.parallel.gradient_divisor
+                outcome = reduce_step(mean_loss, squared_norm(pieces, unit), world)
+                if self.guard.admits(outcome):
+                    clip_gradients(pieces, outcome.grad_norm, self.recipe.optim.clip, unit)
+                    self.optimizer.step(self.schedule(step))
+                self.parallel.publish_weights()
+
+                self._end_step(rows, outcome)
+                self._evaluate_log_and_save()
+        return self._result()
+
+    def _begin_step(self, step: int) -> StepRows:
+        self.stops.check_length(step)
+        self._step_began = time.perf_counter()
+        # Afresh at each step, so that a checkpoint needs no generator's state.
+        world = self.parallel.world
+        seed_torch(seed_for(self.recipe.seed, "dropout", step, world.rank), world.device)
+        return self.stream.take(step)
+
+    def _halve_micro_batches(self, step: int) -> None:
+        """A step that ran out of memory is taken again, if its size is `auto`."""
+        size = self.parallel.batching.rows
+        if size == 1 or self.recipe.train.micro_batch_size != "auto":
+            raise torch.OutOfMemoryError("out of memory")
+
+        self.parallel.rebatch(micro_batching(self.recipe, self.launch, (size + 1) // 2))
+        warn(
+            f"step {step + 1} ran out of memory with {counted(size, 'row')} at a time. It is taken again, "
+            f"and the run goes on, with {self.parallel.batching.rows}."
+        )
+        if "cuda_graphs" in self.fast_paths.used:
+            torch.compiler.reset()  # the graphs of the old size keep their memory
+        release_memory(self.parallel.world.device)
+
+    def _end_step(self, rows: StepRows, outcome: Outcome) -> None:
+        seconds, rate_factor = time.perf_counter() - self._step_began, self.schedule(self.progress.step)
+        self.progress.advance(self.optimizer.updates, rows.inputs, seconds, rows.waited)
+        self.progress.line = self.meter.line(self.progress, outcome, rate_factor, rows.inputs / seconds)
+        self.progress.line |= self.guard.marks
+
+        self.fast_paths = self.fast_paths.without_eager(self.model.eager_blocks, self.parallel.world)
+        self.run.amend(self.fast_paths, self.parallel.batching)
+
+    def _evaluate_log_and_save(self) -> None:
+        progress, last = self.progress, self.progress.step == self.steps
+        if progress.reported:  # before the checkpoint that the run resumed from
+            return
+        scores, samples = ({}, []) if self.guard.gives_up(last=last) else self._evaluate_if_due(last=last)
+
+        progress.report(scores)
+        self.reporter.log(progress.line, samples)
+        self.stops.ask(self.job.on_step, progress.line)
+        self.guard.require_healthy(last=last)
+        self.saver.save_if_due(progress)
+
+    def _evaluate_if_due(self, *, last: bool) -> tuple[dict[str, Any], list[Any]]:
+        step, every, sample_every = self.progress.step, self.recipe.eval.every, self.recipe.samples.every
+        sample_every = every if sample_every is None else sample_every
+        scores, samples, began = {}, [], time.perf_counter()
+        try:
+            with stopping_without_data():
+                if last or step == 0 or (every and step % every == 0):
+                    scores = self.job.scores(self.scorer, self.parallel.batching.rows)
+                broken = scores.get("val_loss", 0) is None or self.progress.nonfinite_streak
+                if (last or (step and sample_every and step % sample_every == 0)) and not broken:
+                    samples = self.job.evaluator.samples(self.scorer, step)
+        except Stopped:
+            self.reporter.log_unfinished(self.progress.line | self.progress.times())
+            raise
+        finally:
+            self.progress.eval_time += time.perf_counter() - began
+        return scores, samples
+
+    @contextmanager
+    def _together(self) -> Iterator[World]:
+        """The processes are joined, and the run's folder is theirs alone."""
+        with explaining(), joined(self.launch) as world, self.run.held(world):
+            yield world
+
+    @contextmanager
+    def _running(self) -> Iterator[World]:
+        """However the loop ends, the run's folder says so. After a stop or the last step, it is saved."""
+        self._ready, run, reason = False, self.run, None
+        with (
+            self._together() as world,
+            closing(run),
+            self.stops,
+            run.running(self.stops, self.fast_paths, self.parallel.batching),
+        ):
+            self.meter = Meter(self.job, world.device)
+            self.reporter = Reporter(run.folder, run.trackers, self.progress.step, self.steps, self.job.evals)
+            self.saver = Saver(run, self.optimizer, self.guard, world)
+            self.stops.trouble = self.saver.has_failed
+            try:
+                with closing(self.reporter), closing(self.stream), explaining(self.parallel):
+                    yield world
+            except Stopped as stop:
+                reason = str(stop)
+            except BaseException:
+                with suppress(Exception):
+                    self.saver.wait()
+                raise
+
+            return_freed_memory()
+            run.end(self.saver.save(self.progress), reason)
+
+        # A sweep may keep its trainers, but not their models.
+        self.parallel.close()
+        self.stops.trouble = bool
+        del self.model, self.parallel, self.optimizer, self.stream, self.scorer, self.saver
+
+    def _result(self) -> TrainResult:
+        line, status = self.run.last_line, "finished" if self.run.is_finished else "stopped"
+        return TrainResult(self.run.folder.path, status, line.get("step", self.steps), line)  # type: ignore[arg-type]
+
+
+def train(
+    recipe: RecipeLike = None,
+    overrides: Overrides = (),
+    *,
+    objective: Objective | None = None,
+    optimizer: OptimizerFactory | None = None,
+    evals: Evals | None = None,
+    on_step: OnStep | None = None,
+    trust_remote_code: bool = False,
+) -> TrainResult:
+    """Train, or resume if the recipe's `run_dir` holds this run: short for `Trainer(...).fit()`."""
+    return Trainer(recipe, overrides, objective, optimizer, evals, on_step, trust_remote_code).fit()
