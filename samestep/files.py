@@ -18,6 +18,8 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # One scheme, or fsspec's chain of them. A single letter is a drive.
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+._:-]+:)/(/?)", re.IGNORECASE)
+# A user and password before the host, which may hold slashes, or a query, as a signed URL has.
+_CREDENTIALS = re.compile(r"(?<=:/)(/?)(?:[^/]*:.*|[^/]+)@|\?[\w-]+=.*", re.DOTALL)
 
 
 def is_url(name: PathLike) -> bool:
@@ -26,14 +28,18 @@ def is_url(name: PathLike) -> bool:
     return found is not None and (bool(found[2]) or not os.path.isdir(found[1]))  # noqa: PTH112
 
 
+def without_credentials(url: PathLike) -> str:
+    return _CREDENTIALS.sub(lambda found: "?***" if found[1] is None else f"{found[1]}***@", os.fspath(url))
+
+
 def refuse_url(name: PathLike, key: str | None = None) -> None:
     """`key` names the setting."""
     if not is_url(name):
         return
     on_hub = re.match(r"hf:|https?:/+(huggingface|hf)\.co/", os.fspath(name))
     raise InputError(
-        f"{f'{key}: ' if key else ''}{name} is a URL. Give a path on this machine, and copy or mount the "
-        f"files{'. A Hub repository goes by its id, ORG/NAME' if on_hub else ''}."
+        f"{f'{key}: ' if key else ''}{without_credentials(name)} is a URL. Give a path on this machine, and "
+        f"copy or mount the files{'. A Hub repository goes by its id, ORG/NAME' if on_hub else ''}."
     )
 
 

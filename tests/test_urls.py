@@ -42,7 +42,7 @@ def test_a_colon_alone_makes_no_url(name):
     ("key", "value"),
     [
         *((key, URL) for key in ["run_dir", "tokenizer", "model.pretrained", "eval.hellaswag"]),
-        *((key, URL) for key in ["data.train", "data.val", "data.chat.template"]),
+        *((key, URL) for key in ["data.chat.template"]),
         ("data.train", {"path": URL, "fetch": "pydoc"}),
         ("data.train", {"hub": URL}),
     ],
@@ -50,6 +50,40 @@ def test_a_colon_alone_makes_no_url(name):
 def test_a_recipe_refuses_a_url_by_key(key, value):
     with pytest.raises(samestep.InputError, match=f"^{key}: {URL} is a URL"):
         samestep.load_recipe("quickstart", {key: value})
+
+
+@pytest.mark.parametrize(
+    "url", ["https://127.0.0.1/x", "simplecache::s3://b/x", "s3:/b/x", "s3://", "S3://b"]
+)
+def test_a_source_takes_only_the_urls_of_object_storage(url):
+    for key in ("data.train", "data.val"):
+        with pytest.raises(samestep.InputError, match=f"^{key}: .* s3://, gs://, hf://"):
+            samestep.load_recipe("quickstart", {key: url})
+    with pytest.raises(samestep.InputError, match=r"data.train: .* s3://"):
+        samestep.load_recipe("quickstart", {"phases": [{"start": 5, "data": {"train": url}}]})
+
+
+@pytest.mark.parametrize(
+    "url", [URL, "gs://b/train_0?.npy", "hf://datasets/org/name@v1/x", "s3://b/12:30/a@b"]
+)
+def test_a_source_may_be_a_url(url):
+    assert samestep.load_recipe("quickstart", {"data.train": url}).data.train[0].path == url
+
+
+@pytest.mark.parametrize("key", ["data.train", "tokenizer", "run_dir"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://id:hunter2@b/x",
+        "s3://id:hun/ter2@b/x",
+        "hf://hf_hunter2@datasets/o/n",
+        "s3://b/x?X-Amz-Signature=hunter2",
+    ],
+)
+def test_credentials_in_a_url_are_refused_and_not_repeated(key, url):
+    with pytest.raises(samestep.InputError, match=rf"^{key}: .*\*\*\*") as refusal:
+        samestep.load_recipe("quickstart", {key: url})
+    assert "hun" not in str(refusal.value) and "ter2" not in str(refusal.value)
 
 
 def test_the_address_of_a_hub_page_gets_its_own_advice():

@@ -1,7 +1,29 @@
-"""Which keys of a recipe may not be URLs."""
+"""Which keys of a recipe may be URLs, and which URLs."""
 
 from samestep.config.recipe import Recipe
-from samestep.files import refuse_url
+from samestep.errors import InputError
+from samestep.files import is_url, refuse_url, without_credentials
+
+SOURCE_SCHEMES = ("s3", "gs", "hf", "file")
+MIRROR_SCHEMES = ("s3", "gs", "file")
+
+
+def require_usable_url(name: str, key: str, schemes: tuple[str, ...]) -> None:
+    """A path passes. The recipe is stored, logged and published, so a URL in it may hold no secret."""
+    if not is_url(name):
+        return
+    if (shown := without_credentials(name)) != name:
+        raise InputError(
+            f"{key}: {shown} holds credentials or a query, which would be stored with the run. Give them to "
+            "the storage client, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+
+    scheme, _, place = name.partition("://")
+    if scheme not in schemes or not place.strip("/"):
+        starts = ", ".join(f"{scheme}://" for scheme in schemes)
+        raise InputError(
+            f"{key}: {name} is a URL that samestep cannot use. Give a path, or a place under one of {starts}."
+        )
 
 
 def refuse_urls(recipe: Recipe, *, maybe_stored: bool) -> None:
@@ -12,15 +34,20 @@ def refuse_urls(recipe: Recipe, *, maybe_stored: bool) -> None:
     """
     places = [
         ("run_dir", not maybe_stored and recipe.run_dir),
+        ("fork.run", recipe.fork and recipe.fork.run),
         ("tokenizer", recipe.tokenizer),
         ("model.pretrained", recipe.model.pretrained),
         ("eval.hellaswag", recipe.eval.hellaswag),
         ("data.chat.template", "{" not in (recipe.data.chat.template or "") and recipe.data.chat.template),
     ]
-    for key, sources in [("data.train", recipe.data.train), ("data.val", recipe.data.val)]:
-        places += [
-            (key, source.hub or source.path) for source in sources if not (maybe_stored and source.fetch)
-        ]
+    mixes = [("data.train", recipe.data.train), ("data.val", recipe.data.val)]
+    mixes += [(f"phases[{at}].data.train", phase.data.train or []) for at, phase in enumerate(recipe.phases)]
+    for key, sources in mixes:
+        for source in sources:
+            if source.path and not source.fetch:
+                require_usable_url(source.path, key, SOURCE_SCHEMES)
+            elif not (maybe_stored and source.fetch):
+                places.append((key, source.hub or source.path))
 
     for key, place in places:
         if isinstance(place, str):

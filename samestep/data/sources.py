@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samestep.config.data import Source
+from samestep.files import is_url
 
 
 def source_names(sources: Sequence[Source]) -> list[str]:
@@ -32,5 +33,7 @@ def _label(source: Source) -> str:
         return source.hub.rpartition("/")[2]
     if source.name:
         return source.name
-    plain = [part for part in Path(source.path or "").resolve().parts if not set(part) & set("*?[")]
+    path = source.path or ""
+    parts = Path("/", path.partition("://")[2]).parts if is_url(path) else Path(path).resolve().parts
+    plain = [part for part in parts if not set(part) & set("*?[")]
     return plain[-1].strip("./").partition(".")[0] or "data"

@@ -1,28 +1,33 @@
 """From the files that a path matches to checked shards, with what their folders say about them."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from samestep.console import is_main_process
 from samestep.data.progress import progress
+from samestep.data.remote import File, RemoteFile, as_paths, on_disk
 from samestep.data.shards.formats import SUFFIXES
 from samestep.data.shards.manifest import MANIFEST, PROGRESS, TOKENIZER_FOLDER, Manifest, read_stored
 from samestep.data.shards.nanogpt import META, read_alphabet
 from samestep.data.shards.shard import Shard, open_shard
+from samestep.data.shards.streaming import open_remote_shard
 from samestep.data.splits import named_splits
 from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
 from samestep.errors import InputError
 
 _GPT2_SEPARATOR = 50256
+_REMOTE_SHARDS_AT_ONCE = 16
+# A larger source in a bucket is not read through before the run, if it has a manifest to go by.
+READ_THROUGH_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
 class ShardFolder:
     """A folder that holds shards, and whatever its writer recorded there."""
 
-    path: Path
+    path: File
     manifest: Manifest | None
     alphabet: list[str] | None
 
@@ -35,7 +40,7 @@ class ShardFolder:
             raise InputError(
                 f"{saved}: missing. Restore it, or set `tokenizer` to {self.manifest.tokenizer}."
             )
-        return replace(load_tokenizer(saved), name=self.manifest.tokenizer)
+        return replace(load_tokenizer(on_disk(saved)), name=self.manifest.tokenizer)
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
         if self.manifest and self.manifest.job.tokenizer_fingerprint == tokenizer.fingerprint:
@@ -56,7 +61,7 @@ class ShardSet:
     @property
     def splits(self) -> list[str]:
         """Each shard's split, by its name. One that names none is for training."""
-        return [split or "train" for split in named_splits([shard.path for shard in self.shards])]
+        return [split or "train" for split in named_splits(as_paths(shard.path for shard in self.shards))]
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Refuse a tokenizer that did not make these shards, as far as can be told."""
@@ -81,14 +86,14 @@ class ShardSet:
             )
 
 
-def is_shard_file(path: Path) -> bool:
+def is_shard_file(path: File) -> bool:
     """Whether a file shows its folder to hold shards. It may be all that is left of them."""
     if path.name == MANIFEST:
         return read_stored(path, Manifest) is not None
     return path.name == PROGRESS or path.suffix.lower() in (*SUFFIXES, ".idx")
 
 
-def open_shards(files: Sequence[Path]) -> ShardSet:
+def open_shards(files: Sequence[File]) -> ShardSet:
     """The shards among `files`, in that order. A manifest or index among them must have all of its own."""
     marks = [path for path in files if is_shard_file(path)]
     folders = {parent: _open_folder(parent) for parent in dict.fromkeys(path.parent for path in marks)}
@@ -98,7 +103,7 @@ def open_shards(files: Sequence[Path]) -> ShardSet:
         for entry in (folder.manifest.shards if folder.manifest else ())
     }
 
-    paths: list[Path] = []
+    paths: list[File] = []
     for path in marks:
         if path.name == MANIFEST:
             paths += [listed for listed in recorded if listed.parent == path.parent]
@@ -110,14 +115,23 @@ def open_shards(files: Sequence[Path]) -> ShardSet:
             paths.append(path)
 
     shards, unique = [], dict.fromkeys(paths)
-    with progress("checking shards", shown=is_main_process()) as report:
-        for number, path in enumerate(unique, start=1):
-            report(f"{number} of {len(unique)}")
-            shards.append(_checked(path, recorded.get(path)))
+    remote = [path for path in unique if isinstance(path, RemoteFile) and path.exists()]
+    is_large = sum(path.stat().st_size for path in remote) > READ_THROUGH_BYTES
+
+    def checked(path: File) -> Shard:
+        return _checked(path, recorded.get(path), folders[path.parent].manifest if is_large else None)
+
+    with (
+        progress("checking shards", shown=is_main_process()) as report,
+        ThreadPoolExecutor(_REMOTE_SHARDS_AT_ONCE) as pool,
+    ):
+        for shard in pool.map(checked, unique) if remote else map(checked, unique):
+            shards.append(shard)
+            report(f"{len(shards)} of {len(unique)}")
     return ShardSet(shards, list(folders.values()))
 
 
-def _open_folder(path: Path) -> ShardFolder:
+def _open_folder(path: File) -> ShardFolder:
     manifest = read_stored(path / MANIFEST, Manifest)
     if manifest is None and (path / PROGRESS).exists():
         raise InputError(
@@ -127,11 +141,11 @@ def _open_folder(path: Path) -> ShardFolder:
     return ShardFolder(path, manifest, alphabet)
 
 
-def _checked(path: Path, recorded_hash: str | None) -> Shard:
+def _checked(path: File, recorded_hash: str | None, trusted: Manifest | None) -> Shard:
     if not path.exists():
         raise InputError(f"{path}: this shard is missing. Restore it, or prepare the data again.")
 
-    shard = open_shard(path)
+    shard = open_remote_shard(path, trusted) if isinstance(path, RemoteFile) else open_shard(path)
     if recorded_hash not in (None, shard.hash):
         raise InputError(
             f"{path}: its tokens are not those that {MANIFEST} records. Restore it, or prepare it again."

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
+from samestep.data.remote import File
 from samestep.errors import InputError
 
 FORMAT = "samestep-shards"
@@ -96,7 +96,7 @@ class Manifest(Versioned):
 Record = TypeVar("Record", bound=Versioned)
 
 
-def read_stored(path: Path, kind: type[Record]) -> Record | None:
+def read_stored(path: File, kind: type[Record]) -> Record | None:
     """The record in a file; None if there is no such file, or if it is another program's."""
     damaged = InputError(f"{path}: damaged. Restore it, or prepare the data again in an empty folder.")
     try:

@@ -2,9 +2,9 @@
 
 import io
 import pickle
-from pathlib import Path
 from typing import NoReturn
 
+from samestep.data.remote import File
 from samestep.errors import InputError, first_line
 
 META = "meta.pkl"
@@ -18,11 +18,13 @@ class _PlainValues(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, and samestep runs no code from a file")
 
 
-def read_alphabet(path: Path) -> list[str] | None:
+def read_alphabet(path: File) -> list[str] | None:
     """The characters of a `meta.pkl` in the order of their ids; None if it lists no tokens."""
     try:
         with path.open("rb") as file:
             meta = _PlainValues(io.BytesIO(file.read(_MAX_BYTES))).load()
+    except InputError:
+        raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(
             f"{path}: not nanoGPT's plain dict of vocab_size, stoi and itos ({first_line(error)}). "

@@ -1,8 +1,9 @@
-"""One shard, checked from end to end and then read through short-lived memory maps."""
+"""One shard. On a disk, it is checked from end to end and then read through short-lived memory maps."""
 
 import mmap
 import os
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import xxhash
 
 from samestep.data.fingerprints import file_fact, stamp_of
+from samestep.data.remote import File
 from samestep.data.rows import Ids
 from samestep.data.shards.formats import Header, read_header
 from samestep.errors import InputError
@@ -20,18 +22,33 @@ _BLOCK_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class Shard:
-    path: Path
+class Shard(ABC):
+    path: File
     header: Header
-    stamp: tuple[int, ...]
     hash: str  # of the tokens alone, so the same under any header
     highest: int  # the greatest id
 
-    def copy(self, requests: Iterable[tuple[int, Ids]]) -> None:
-        """Fill each array with the tokens from its start on.
+    @abstractmethod
+    def copy(self, requests: Sequence[tuple[int, Ids]]) -> None:
+        """Fill each array with the tokens from its start on."""
 
-        Nothing stays open or mapped, so neither descriptors nor resident pages add up over a corpus.
-        """
+    def _require_known(self, ids: Ids) -> None:
+        # Seen as unsigned, a negative id is too great as well.
+        if int(ids.view(np.uint64).max()) > self.highest:
+            raise self._changed()
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self.path}: changed while it was being read. Restore it, then run again.")
+
+
+@dataclass(frozen=True)
+class LocalShard(Shard):
+    """Nothing stays open or mapped, so neither descriptors nor resident pages add up over a corpus."""
+
+    path: Path
+    stamp: tuple[int, ...]
+
+    def copy(self, requests: Sequence[tuple[int, Ids]]) -> None:
         try:
             with self.path.open("rb", buffering=0) as file:
                 # People touch files to keep them from a scratch disk's purge, so only the tokens count.
@@ -52,31 +69,30 @@ class Shard:
         length = lead + len(into) * dtype.itemsize
         with mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=begin - lead) as mapped:
             into[:] = np.frombuffer(mapped, dtype, offset=lead)
-
-        # Seen as unsigned, a negative id is too great as well.
-        if int(into.view(np.uint64).max()) > self.highest:
-            raise self._changed()
-
-    def _changed(self) -> InputError:
-        return InputError(f"{self.path}: changed while it was being read. Restore it, then run again.")
+        self._require_known(into)
 
 
-def open_shard(path: Path) -> Shard:
+def open_shard(path: Path) -> LocalShard:
     """Check a shard. Its tokens are read through once, and again only after the file is touched."""
     header = read_header(path)
     stamp = stamp_of(path)
-    digest, lowest, highest = file_fact(path, f"ids as {header.dtype.str}", lambda: _scan(path, header))
+    digest, lowest, highest = file_fact(path, f"ids as {header.dtype.str}", lambda: scan(path, header))
+    refuse_negative(path, lowest)
+    return LocalShard(path, header, digest, highest, stamp)
+
+
+def refuse_negative(path: File, lowest: int) -> None:
     if lowest < 0:
         raise InputError(f"{path}: holds the id {lowest}, and no token's is negative. Make it again.")
-    return Shard(path, header, stamp, digest, highest)
 
 
-def _scan(path: Path, header: Header) -> tuple[str, int, int]:
+def scan(path: File, header: Header, chunk_bytes: int = _SCAN_BYTES) -> tuple[str, int, int]:
+    """The hash of the tokens, and the least and the greatest id."""
     digest = xxhash.xxh3_128(header.dtype.str.encode())
     lowest = highest = 0
     with path.open("rb") as file:
         file.seek(header.offset)
-        while chunk := file.read(_SCAN_BYTES):
+        while chunk := file.read(chunk_bytes):
             digest.update(chunk)
             ids = np.frombuffer(chunk, header.dtype)
             highest = max(highest, int(ids.max()))

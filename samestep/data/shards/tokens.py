@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 
 from samestep.data.fingerprints import fingerprint_of
+from samestep.data.remote import File
 from samestep.data.rows import IGNORE, Ids, Rows
 from samestep.data.shards.shard import Shard
+from samestep.data.shards.streaming import copy_together
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Tokens:
             ]
         )
 
-    def shared_with(self, other: "Tokens") -> Path | None:
+    def shared_with(self, other: "Tokens") -> File | None:
         """A shard of which both hold some of the same tokens. A copy of a shard counts as that shard."""
         theirs = defaultdict(list)
         for stretch in other.stretches:
@@ -72,8 +73,7 @@ class Tokens:
                 )
                 start, rest = start + count, rest[count:]
 
-        for number, wanted in requests.items():
-            self.stretches[number].shard.copy(wanted)
+        copy_together([(self.stretches[number].shard, wanted) for number, wanted in requests.items()])
         return tokens
 
 

@@ -1,5 +1,6 @@
 """What each source of a text recipe holds: shards, or documents that are prepared on first use."""
 
+import glob
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from samestep.config.data import Data, Source
 from samestep.data.prepare.cache import cached_shards
 from samestep.data.prepare.inputs import Input, inputs_of
 from samestep.data.reading import find_files
+from samestep.data.remote import File, as_paths, downloaded, find_remote
 from samestep.data.shards.folder import ShardSet, is_shard_file, open_shards
 from samestep.data.shards.manifest import TOKENIZER_FOLDER
 from samestep.data.shards.nanogpt import META
@@ -18,7 +20,7 @@ from samestep.data.sources import source_names
 from samestep.data.splits import named_splits
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
-from samestep.files import user_path
+from samestep.files import is_url, user_path
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,13 @@ class TextSource:
     def origin(self) -> str:
         """As the recipe gives it."""
         return str(self.given.hub or self.given.path)
+
+    @property
+    def is_file(self) -> bool:
+        """Whether the recipe names one file, and not a folder or a glob."""
+        if not is_url(self.origin):
+            return user_path(self.origin).is_file()
+        return bool(self.shards and self.origin.endswith(str(self.shards.shards[0].path)))
 
     def own_tokenizer(self) -> Tokenizer | None:
         """The one that made the shards, where that is recorded."""
@@ -78,9 +87,9 @@ def _find(key: str, source: Source, name: str) -> TextSource:
     if source.path is None:
         return TextSource(name, source, inputs=inputs_of(source))
 
-    files = find_files(source.path)
+    files: Sequence[File] = find_remote(source.path, key) if is_url(source.path) else find_files(source.path)
     if not any(is_shard_file(path) for path in files):
-        inputs = inputs_of(source, files)
+        inputs = inputs_of(source, downloaded(files))
         notes = [f"{name}: left out {left:,} test files"] if (left := len(files) - len(inputs)) else []
         return TextSource(name, source, inputs=inputs, notes=notes)
 
@@ -88,7 +97,7 @@ def _find(key: str, source: Source, name: str) -> TextSource:
     marks = [path for path in files if is_shard_file(path)]
     if others := _documents_beside(marks, files):
         # nanoGPT keeps its input beside train.bin, but a stray .bin must not stand in for a corpus.
-        if "train" not in named_splits(marks) and _size(others) > _size(marks):
+        if "train" not in named_splits(as_paths(marks)) and _size(others) > _size(marks):
             raise InputError(
                 f"{key}: {source.path} holds more documents than token shards, such as {others[0].name} and "
                 f"{marks[0].name}. Choose one kind with a glob, as in '*{others[0].suffix}'."
@@ -96,18 +105,19 @@ def _find(key: str, source: Source, name: str) -> TextSource:
         notes.append(f"{name}: using its token shards, and not its other files, such as {others[0].name}")
 
     shards = open_shards(files)
-    if user_path(source.path).is_dir() and (gap := _gap([shard.path for shard in shards.shards])):
+    is_folder = not glob.has_magic(source.path) if is_url(source.path) else user_path(source.path).is_dir()
+    if is_folder and (gap := _gap(as_paths(shard.path for shard in shards.shards))):
         notes.append(f"{name}: a shard may be missing, since none is numbered {gap}")
     return TextSource(name, source, shards=shards, notes=notes)
 
 
-def _documents_beside(marks: Sequence[Path], files: Sequence[Path]) -> list[Path]:
+def _documents_beside(marks: Sequence[File], files: Sequence[File]) -> list[File]:
     """The files that are neither shards nor what their writers leave with them."""
     ours = {*marks, *(path.parent / part for path in marks for part in (META, TOKENIZER_FOLDER))}
     return [path for path in files if ours.isdisjoint([path, *path.parents])]
 
 
-def _size(paths: Sequence[Path]) -> int:
+def _size(paths: Sequence[File]) -> int:
     return sum(path.stat().st_size for path in paths)
 
 
