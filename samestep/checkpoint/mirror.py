@@ -1,0 +1,466 @@
+"""A copy of a run's checkpoints in a bucket or on another disk, from which an empty machine resumes.
+
+    mirror.json                             the run's id, and which checkpoints are whole and current
+    run.json, metrics.jsonl, samples.jsonl  they reach at least as far as every listed checkpoint
+    checkpoints/step-00000100/              as in the run folder
+
+Only what `mirror.json` lists counts. It is replaced in one go, after the files that it names are there and
+before those that it drops are deleted. A checkpoint is known by its index's checksum, and not by its step,
+which a rollback uses again.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from samestep.checkpoint.reading import INDEX, Checkpoint, Damaged, checkpoint_folders, folder_name
+from samestep.checkpoint.run_folder import RunFolder
+from samestep.config.urls import MIRROR_SCHEMES, require_usable_url
+from samestep.console import say, warn
+from samestep.data.storage import Missing, StorageError, Store, Unreachable
+from samestep.errors import InputError, first_line
+from samestep.files import remove, write_json
+
+CATALOG = "mirror.json"
+
+_KEY = "checkpoint.mirror"
+_FILES_AT_ONCE = 4
+_SECONDS_BETWEEN_TRIES = 30
+_CLOSING_SECONDS = 3600
+_HURRIED_SECONDS = 20  # a launcher kills the run 30 s after a signal
+
+
+class _Listed(BaseModel):
+    folder: Annotated[str, Field(pattern=r"^step-\d+(-[0-9a-f]+)?$")]
+    xxh3: str
+
+
+class _Catalog(BaseModel):
+    format_version: Literal[1] = 1
+    run_id: str | None = None
+    checkpoints: dict[int, _Listed] = {}
+    abandoned: set[str] = set()  # so that a disk which still holds one does not bring it back
+
+    def without(self, abandoned: set[str]) -> "_Catalog":
+        kept = {step: listed for step, listed in self.checkpoints.items() if listed.xxh3 not in abandoned}
+        return _Catalog(run_id=self.run_id, checkpoints=kept, abandoned=self.abandoned | abandoned)
+
+
+@dataclass(frozen=True)
+class _Push:
+    """The run as it stood at one moment, safe from rotation and rollback."""
+
+    folder: Path  # with copies of run.json and the journals
+    checkpoints: list[Checkpoint]  # the newest, then those that it needs
+
+
+class Mirror:
+    """For the main process. Once `restore` has returned, no method raises for the mirror's sake."""
+
+    def __init__(self, url: str, run: RunFolder) -> None:
+        require_usable_url(url, _KEY, MIRROR_SCHEMES)
+        self._url, self._run, self._store = url, run, Store(url, _KEY)
+        self._scratch = run.path / ".mirror"
+        self._abandoned_file = run.path / ".mirror-abandoned.json"
+        self._record_names = [path.name for path in (run.record_file, run.metrics_file, run.samples_file)]
+
+        self._changed = threading.Condition()
+        self._seen: dict[str, int] = {}  # the step of each checkpoint that the run folder has held
+        self._abandoned: set[str] = set()
+        self._waiting: _Push | None = None
+        self._is_due = self._is_closing = self._is_closed = self._is_behind = False
+        self._thread: threading.Thread | None = None
+
+    def check(self, forked_from: str | None = None) -> None:
+        """Refuse a mirror that cannot be written, or is another run's. An outage is for `restore` to judge.
+
+        `forked_from` is `fork.run`. It tells a new fork from the parent whose mirror it inherited.
+        """
+        there, here = Path(self._store.root).resolve(), self._run.path.resolve()
+        if self._store.is_local and (there.is_relative_to(here) or here.is_relative_to(there)):
+            raise InputError(f"{_KEY}: {self._url} overlaps run_dir. Choose a folder on another disk.")
+
+        try:
+            catalog = self._catalog()
+            if not self._store.entry(self._at(CATALOG)):
+                self._commit(catalog)
+            elif forked_from and catalog.checkpoints and not self._run.record_file.exists():
+                record = json.loads(self._store.read(self._at(self._run.record_file.name)))
+                if (record["recipe"].get("fork") or {}).get("run") != forked_from:
+                    raise self._another_run()
+        except Unreachable:
+            return
+        except StorageError as error:
+            raise InputError(f"{_KEY}: {error} Check the URL and the credentials.") from None
+
+    def restore(self) -> int | None:
+        """Fetch the newest whole checkpoint, if the run folder has none as new, and return its step.
+
+        Call it under the run folder's lock, before the run looks at the folder.
+        """
+        remove(self._scratch)
+        with suppress(FileNotFoundError):
+            self._abandoned = set(json.loads(self._abandoned_file.read_bytes()))
+
+        try:
+            return self._restore()
+        except StorageError as error:
+            if not self._drop_abandoned():
+                raise InputError(
+                    f"{_KEY}: {error} It may hold this run, so the run does not start from step 0. Run "
+                    f"again once it answers, or unset {_KEY}."
+                ) from None
+            warn(f"{_KEY}: {error} The run goes on from its own folder.")
+            return None
+        finally:
+            remove(self._scratch)
+            self._seen |= {_digest(held): step for step, held in self._held().items()}
+
+    def push(self, folder: Path) -> None:
+        """Copy the run's newest checkpoint, with run.json and the journals, in the background."""
+        try:
+            newest = Checkpoint.open(folder)
+            push = self._pinned(newest)
+        except (OSError, InputError) as error:
+            self._is_behind = True
+            warn(f"{_KEY}: {folder} is not copied ({first_line(error)}).")
+            return
+
+        with self._changed:
+            self._seen[_digest(newest)] = _step(newest)
+            self._abandoned.discard(_digest(newest))
+            self._abandon_after(_step(newest))
+            overtaken, self._waiting = self._waiting, push
+            self._wake()
+        if overtaken:
+            shutil.rmtree(overtaken.folder, ignore_errors=True)
+
+    def roll_back(self, step: int) -> None:
+        """Never resume from the checkpoints after `step`. Call it before they are deleted."""
+        with self._changed:
+            self._abandon_after(step)
+            self._wake()
+
+    def close(self, wait: bool) -> bool:
+        """Copy the run as it ends, and return whether the mirror has it. Unless `wait`, be brief."""
+        if self._run.record_file.exists() and (folders := checkpoint_folders(self._run.checkpoints)):
+            self.push(folders[max(folders)])
+
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify()
+        try:
+            if self._thread:
+                self._thread.join(_CLOSING_SECONDS if wait else _HURRIED_SECONDS)
+        finally:
+            self._is_closed = True
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+        if is_behind := self._is_behind or bool(self._thread and self._thread.is_alive()):
+            warn(f"{_KEY}: {self._url} is behind {self._run.path}. The same command brings it up to date.")
+        return not is_behind
+
+    # Restoring
+
+    def _restore(self) -> int | None:
+        catalog = self._catalog().without(self._abandoned)
+        self._abandoned = set(catalog.abandoned)
+        held = self._drop_abandoned()
+        if not catalog.checkpoints or self._is_anothers_folder():
+            return None
+
+        whole = next((step for step, checkpoint in held.items() if not checkpoint.damage()), -1)
+        newer = sorted((step for step in catalog.checkpoints if step > whole), reverse=True)
+        newest = next(filter(None, (self._fetched(catalog, step) for step in newer)), None)
+        if not newest and not held:
+            raise InputError(
+                f"{_KEY}: {self._url} has no whole checkpoint left. Restore one from a copy, or empty it "
+                "to train from the start."
+            )
+        if not newest:
+            self._note_abandoned(catalog.checkpoints[step].xxh3 for step in newer)
+            return None
+
+        needed = [
+            self._fetched(catalog, step)
+            for step in _needed_steps(newest) & catalog.checkpoints.keys()
+            if step not in held or _digest(held[step]) != catalog.checkpoints[step].xxh3
+        ]
+        self._install([*filter(None, needed), newest])
+        self._note_abandoned(catalog.checkpoints[step].xxh3 for step in newer if step > _step(newest))
+        say(f"Fetched step {_step(newest)} from {self._url}.")
+        return _step(newest)
+
+    def _drop_abandoned(self) -> dict[int, Checkpoint]:
+        """Finish a rollback that was cut short, or made on another machine. Returns what is left."""
+        for held in self._held().values():
+            if _digest(held) in self._abandoned:
+                remove(held.path)
+        return self._held()
+
+    def _is_anothers_folder(self) -> bool:
+        """The run refuses such a folder, so nothing in it may be overwritten."""
+        run = self._run
+        is_used = any(path.exists() for path in (run.model, run.metrics_file, run.samples_file))
+        return is_used and not run.record_file.exists() and not self._held()
+
+    def _fetched(self, catalog: _Catalog, step: int) -> Checkpoint | None:
+        """In the scratch folder, unless it is damaged."""
+        listed, folder = catalog.checkpoints[step], self._scratch / folder_name(step)
+        source = self._at("checkpoints", listed.folder)
+        there = self._store.find(source)
+
+        def fetch(name: str) -> None:
+            if entry := there.get(f"{source}/{name}"):
+                self._store.download(f"{source}/{name}", folder / name, entry.size)
+
+        try:
+            fetch(INDEX)
+            checkpoint = Checkpoint.open(folder)
+            with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+                list(pool.map(fetch, checkpoint.index["files"]))
+            damage = checkpoint.damage() if _digest(checkpoint) == listed.xxh3 else f"{INDEX} is another's"
+        except Damaged as error:
+            damage = str(error)
+
+        if damage:
+            warn(f"{self._store.url(source)} is damaged ({damage}), and is passed over.")
+            remove(folder)
+        return None if damage else checkpoint
+
+    def _install(self, checkpoints: list[Checkpoint]) -> None:
+        """The newest comes last, so that a start after a kill fetches all of it again."""
+        for name in self._record_names:
+            if entry := self._store.entry(self._at(name)):
+                self._store.download(self._at(name), self._scratch / name, entry.size)
+
+        remove(self._run.model)  # of an earlier end, which the fetched run.json would pass off as the last
+        for name in self._record_names:
+            if (self._scratch / name).exists():
+                (self._scratch / name).replace(self._run.path / name)
+
+        self._run.checkpoints.mkdir(exist_ok=True)
+        for checkpoint in checkpoints:
+            remove(target := self._run.checkpoints / checkpoint.path.name)
+            checkpoint.path.rename(target)
+
+    # Pushing
+
+    def _pinned(self, newest: Checkpoint) -> _Push:
+        self._scratch.mkdir(exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        for name in self._record_names:
+            if (self._run.path / name).exists():
+                shutil.copyfile(self._run.path / name, folder / name)
+
+        checkpoints = [newest]
+        for step in _needed_steps(newest):
+            with suppress(Damaged):
+                checkpoints.append(Checkpoint.open(self._run.checkpoints / folder_name(step)))
+        return _Push(folder, [_linked(checkpoint, folder) for checkpoint in checkpoints])
+
+    def _abandon_after(self, step: int) -> None:
+        self._note_abandoned([digest for digest, later in self._seen.items() if later > step])
+
+    def _note_abandoned(self, digests: Iterable[str]) -> None:
+        """On disk too, since the run may be killed before the mirror hears of it."""
+        if new := set(digests) - self._abandoned:
+            self._abandoned = self._abandoned | new
+            with suppress(OSError):
+                write_json(self._abandoned_file, sorted(self._abandoned))
+
+    def _wake(self) -> None:
+        self._is_due = True
+        self._changed.notify()
+        if not self._thread:
+            self._thread = threading.Thread(target=self._work, name="samestep-mirror", daemon=True)
+            self._thread.start()
+
+    def _work(self) -> None:
+        push: _Push | None = None
+        while not self._is_closed:
+            with self._changed:
+                pause = _SECONDS_BETWEEN_TRIES if self._is_behind else None
+                self._changed.wait_for(lambda: self._is_due or self._is_closing, pause)
+                if self._is_closing and not self._is_due:
+                    return
+                if push and self._waiting:
+                    shutil.rmtree(push.folder, ignore_errors=True)
+                push, self._waiting, self._is_due = self._waiting or push, None, False
+
+            try:
+                self._sync(push)
+            except Exception as error:  # whatever it is, training goes on
+                if not self._is_behind and not self._is_closed:
+                    warn(f"{_KEY}: {first_line(error)} Training goes on, and the copy is tried again.")
+                self._is_behind = True
+                continue
+
+            if self._is_behind:
+                say(f"{_KEY}: {self._url} has caught up.")
+            if push:
+                shutil.rmtree(push.folder, ignore_errors=True)
+            push, self._is_behind = None, False
+
+    def _sync(self, push: _Push | None) -> None:
+        # The abandoned go first: the journals that follow no longer lead to them.
+        found = self._catalog()
+        catalog = found.without(self._abandoned)
+        if catalog != found or not found.checkpoints:
+            self._commit(catalog)
+        if not push or _digest(newest := push.checkpoints[0]) in self._abandoned:
+            return
+        if (furthest := max(catalog.checkpoints, default=0)) > _step(newest):
+            raise StorageError(
+                f"{self._url} holds step {furthest}, and is left alone until the run is there."
+            )
+
+        self._delete_unlisted(catalog)
+        self._upload(newest, catalog)
+        for needed in push.checkpoints[1:]:
+            with suppress(Damaged):
+                self._upload(needed, catalog)
+        for name in self._record_names:
+            if (push.folder / name).exists():
+                self._store.upload(push.folder / name, self._at(name))
+
+        kept = _kept_steps(newest, catalog.checkpoints) | checkpoint_folders(self._run.checkpoints).keys()
+        catalog.checkpoints = {step: listed for step, listed in catalog.checkpoints.items() if step in kept}
+        catalog.run_id = self._run.record()["run_id"]
+        self._commit(catalog)
+        self._delete_unlisted(catalog)
+
+        # Those that an outage passed over. They are not pinned, so one may be rotated away meanwhile.
+        for step, folder in checkpoint_folders(self._run.checkpoints).items():
+            if step < _step(newest) and step not in catalog.checkpoints:
+                with suppress(Damaged, Missing, FileNotFoundError):
+                    self._upload(older := Checkpoint.open(folder), catalog)
+                    if Checkpoint.open(folder) == older:
+                        self._commit(catalog)
+                        continue
+                catalog.checkpoints.pop(step, None)
+
+    def _upload(self, checkpoint: Checkpoint, catalog: _Catalog) -> None:
+        """Copy a checkpoint, and enter it in `catalog`, which is yet to be committed."""
+        step, digest = _step(checkpoint), _digest(checkpoint)
+        listed = catalog.checkpoints.get(step)
+        if listed and listed.xxh3 == digest:
+            return
+        if damage := checkpoint.damage():
+            raise Damaged(f"{checkpoint.path.name} is damaged ({damage}).")
+
+        # One that is listed stays whole until its successor is.
+        folder = f"{folder_name(step)}-{digest[:8]}" if listed else folder_name(step)
+
+        def send(name: str) -> None:
+            self._require_open()
+            self._store.upload(checkpoint.path / name, self._at("checkpoints", folder, name))
+
+        # Its threads, unlike an executor's, do not hold up the exit of a run that cannot wait.
+        with ThreadPool(_FILES_AT_ONCE) as pool:
+            pool.map(send, checkpoint.index["files"], chunksize=1)
+        send(INDEX)
+        catalog.checkpoints[step] = _Listed(folder=folder, xxh3=digest)
+        catalog.abandoned = (catalog.abandoned | {listed.xxh3} if listed else catalog.abandoned) - {digest}
+
+    def _delete_unlisted(self, catalog: _Catalog) -> None:
+        parent = self._at("checkpoints")
+        folders = {name.removeprefix(f"{parent}/").partition("/")[0] for name in self._store.find(parent)}
+        for folder in folders - {listed.folder for listed in catalog.checkpoints.values()}:
+            self._require_open()
+            if folder.startswith("step-"):
+                self._store.remove(f"{parent}/{folder}/{INDEX}")  # so that no rest of it looks whole
+                self._store.remove(f"{parent}/{folder}")
+
+    # The catalog
+
+    def _catalog(self) -> _Catalog:
+        """As the mirror has it now. Refuses another run's, and a folder that is no mirror."""
+        try:
+            catalog = _Catalog.model_validate_json(self._store.read(self._at(CATALOG)))
+        except ValidationError:
+            raise InputError(
+                f"{_KEY}: {self._store.url(self._at(CATALOG))} is damaged, or needs a newer samestep."
+            ) from None
+        except Missing:
+            if any(self._store.find(self._at(name)) for name in [*self._record_names, "checkpoints"]):
+                raise InputError(
+                    f"{_KEY}: {self._url} holds a run's files but no {CATALOG}. Choose an empty folder."
+                ) from None
+            return _Catalog()
+
+        if catalog.checkpoints and self._run_id() not in (None, catalog.run_id):
+            raise self._another_run()
+        return catalog
+
+    def _commit(self, catalog: _Catalog) -> None:
+        self._require_open()
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, CATALOG)).write_text(catalog.without(self._abandoned).model_dump_json())
+            self._store.upload(file, self._at(CATALOG))
+
+    def _run_id(self) -> str | None:
+        if self._run.record_file.exists():
+            return self._run.record()["run_id"]
+        return next((held.state.get("run_id") for held in self._held().values()), None)
+
+    def _held(self) -> dict[int, Checkpoint]:
+        """The run folder's checkpoints that have an index, the newest first."""
+        held = {}
+        for step, folder in checkpoint_folders(self._run.checkpoints).items():
+            with suppress(Damaged):
+                held[step] = Checkpoint.open(folder)
+        return held
+
+    def _require_open(self) -> None:
+        """Another job may have the run by now."""
+        if self._is_closed:
+            raise StorageError("the run has ended.")
+
+    def _another_run(self) -> InputError:
+        return InputError(f"{_KEY}: {self._url} holds another run. Give each run a mirror of its own.")
+
+    def _at(self, *names: str) -> str:
+        return "/".join([self._store.root, *names])
+
+
+def _digest(checkpoint: Checkpoint) -> str:
+    return checkpoint.index["xxh3"]
+
+
+def _step(checkpoint: Checkpoint) -> int:
+    return checkpoint.state["progress"]["step"]
+
+
+def _needed_steps(checkpoint: Checkpoint) -> set[int]:
+    """Of the other checkpoints that a run which resumes from this one may turn to."""
+    progress = checkpoint.state["progress"]
+    named = {progress.get("best_step"), (progress.get("guard") or {}).get("healthy_step")}
+    return named - {None, progress["step"]}
+
+
+def _kept_steps(newest: Checkpoint, steps: Iterable[int]) -> set[int]:
+    """By the recipe, since a new disk lacks checkpoints that were never rotated away."""
+    settings, ordered = newest.state["recipe"]["checkpoint"], sorted(steps, reverse=True)
+    every = settings.get("keep_every")
+    milestones = [step for step in ordered if every and step % every == 0]
+    return {*ordered[: settings["keep"] or None], *milestones, *_needed_steps(newest)}
+
+
+def _linked(checkpoint: Checkpoint, parent: Path) -> Checkpoint:
+    """Under hard links, which outlast rotation. On a file system without them, where it lies."""
+    with suppress(OSError):
+        folder = shutil.copytree(checkpoint.path, parent / checkpoint.path.name, copy_function=os.link)
+        return Checkpoint(folder, checkpoint.index)
+    return checkpoint
