@@ -40,9 +40,7 @@ def refuse_urls(recipe: Recipe, *, maybe_stored: bool) -> None:
         ("eval.hellaswag", recipe.eval.hellaswag),
         ("data.chat.template", "{" not in (recipe.data.chat.template or "") and recipe.data.chat.template),
     ]
-    mixes = [("data.train", recipe.data.train), ("data.val", recipe.data.val)]
-    mixes += [(f"phases[{at}].data.train", phase.data.train or []) for at, phase in enumerate(recipe.phases)]
-    for key, sources in mixes:
+    for key, sources in [("data.train", recipe.data.train), ("data.val", recipe.data.val)]:
         for source in sources:
             if source.path and not source.fetch:
                 require_usable_url(source.path, key, SOURCE_SCHEMES)

@@ -193,7 +193,7 @@ def test_a_later_start_reads_only_the_rows_it_is_asked_for(monkeypatch):
         file.truncate(200_000_000)
     opened("huge.bin")
 
-    monkeypatch.setattr(shard, "_scan", None)
+    monkeypatch.setattr(shard, "scan", None)
     tracemalloc.start()
     opened("huge.bin", shuffle=True).train.read(np.arange(10**14, 10**14 + 64))
     peak = tracemalloc.get_traced_memory()[1]
