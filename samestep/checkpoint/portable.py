@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 from transformers import AutoConfig
 
+from samestep.console import warn
 from samestep.files import write_json
 
 Settings = dict[str, Any]
@@ -39,6 +40,21 @@ _LAYER_LISTS = {
 _OLD_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 _NO_LIMIT = [0.0, {"__float__": "Infinity"}]
 
+# Version 4 reads the size of the images' projection, and whether the head is tied, in the other place.
+_SIZED_AT_THE_TOP = ("fuyu",)
+_TIED_BY_THE_TEXT = ("fuyu", "gemma3", "got_ocr2")
+# Version 4 refuses any key in a part of DBRX's config but those that begin so.
+_DBRX_KEYS = {"attn_config": ("attn_pdrop", "clip_qkv", "kv_n_heads"), "ffn_config": ("ffn_", "moe_")}
+# No file can mend these: version 4's own code differs.
+_OTHERWISE_IN_4 = {
+    "apertus": "rounds its activation's parameters to bf16",
+    "emu3": "may fail to load it",
+    "modernbert-decoder": "rotates every layer by the global base",
+    "recurrent_gemma": "attends beyond its window",
+    "xlstm": "may fail to run it",
+    "zamba2": "gives other logits after the first chunk, without the Mamba kernels",
+}
+
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
 
@@ -65,6 +81,12 @@ def _rewrite_config(folder: Path) -> None:
     file = folder / "config.json"
     saved = json.loads(file.read_bytes())
     saved.pop("auto_map", None)  # it names code that is not here, and that did not train
+    if (kind := saved["model_type"]) == "bigbird_pegasus":  # only version 4's class would tie its head
+        saved["tie_word_embeddings"] = False
+    if kind in _TIED_BY_THE_TEXT and "tie_word_embeddings" in saved:
+        saved["text_config"]["tie_word_embeddings"] = saved["tie_word_embeddings"]
+    if difference := _OTHERWISE_IN_4.get(kind):
+        warn(f"load this {kind} with Transformers 5. Version 4.57, which many tools pin, {difference}.")
     write_json(file, saved)
     meant = as_read()
 
@@ -91,6 +113,14 @@ def _with_old_keys(saved: Settings) -> Settings:
     config = saved | parts | _rotary_keys(kind, saved.get("rope_parameters") or {})
     config |= {old: config[new] for old, new in _OLD_KEYS.get(kind, {}).items() if new in config}
 
+    if kind in _SIZED_AT_THE_TOP:
+        config["hidden_size"] = config["text_config"]["hidden_size"]
+    if kind == "dbrx":
+        for part, known in _DBRX_KEYS.items():
+            config[part] = {
+                key: value for key, value in saved[part].items() if key.startswith((*known, "dtype"))
+            }
+        config["attn_config"]["rope_theta"] = config["rope_theta"]
     if config.get(key := _LAYER_LISTS.get(kind, "")):
         config[key] = [_OLD_LAYERS.get(layer, layer) for layer in config[key]]
     if config.get("time_step_limit") == _NO_LIMIT:
@@ -116,7 +146,7 @@ def _scaling(kind: str, rotary: Settings) -> Settings:
         key: value for key, value in rotary.items() if key not in ("rope_theta", "partial_rotary_factor")
     }
     if scaling.get("rope_type", "default") == "default":
-        return {"rope_scaling": None}
+        return {"rope_scaling": {"rope_type": "default"} if kind == "mllama_text_model" else None}
     if kind in (
         "phi3",
         "phi4_multimodal",

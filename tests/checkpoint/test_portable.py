@@ -40,6 +40,20 @@ MODELS = {
     "qwen3_moe": {"rope_parameters": BASE},
     "mamba2": {"num_heads": 8, "head_dim": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8},
 }
+_SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_TEXT = _SMALL | {"vocab_size": 257, "intermediate_size": 16, "pad_token_id": 0}
+_GROUPED = _TEXT | {"num_key_value_heads": 2}
+# Version 4 reads these from other places, or refuses what version 5 writes.
+OTHERS = {
+    "bigbird_pegasus": {"d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 16},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 5.0},
+        "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 2},
+        "rope_parameters": BASE,
+    },
+    "fuyu": {"text_config": _TEXT | {"model_type": "persimmon"}},
+    "got_ocr2": {"text_config": _GROUPED, "vision_config": _SMALL | {"mlp_dim": 16, "output_channels": 8}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +65,7 @@ def pieces(tmp_path_factory, text):
 def folders(tmp_path_factory, pieces):
     """Portable folders, each with what Transformers 5 made of it as it was first saved."""
     root = tmp_path_factory.mktemp("portable")
-    for arch, keys in MODELS.items():
+    for arch, keys in (MODELS | OTHERS).items():
         saved_model(root / arch, arch, initializer_range=0.2, **json.loads(json.dumps(keys)))
 
     load_tokenizer("bytes").save(root / "bytes")
@@ -107,6 +121,13 @@ def test_transformers_4_gives_the_same_ids_and_logits(folders):
     printed = subprocess.run(words, env=environment, check=True, stdout=subprocess.PIPE).stdout
     for found, (folder, meant) in zip(json.loads(printed.splitlines()[-1]), folders.items(), strict=True):
         assert_same(found, meant, folder.name)
+
+
+def test_an_export_says_when_version_4_cannot_run_it_alike(tmp_path, capsys):
+    for arch in "llama", "recurrent_gemma":
+        AutoConfig.for_model(arch).save_pretrained(tmp_path / arch)
+        make_portable(tmp_path / arch)
+        assert ("with Transformers 5" in capsys.readouterr().err) == (arch != "llama")
 
 
 def test_an_export_keeps_what_converters_read(tmp_path, replies, pieces):
