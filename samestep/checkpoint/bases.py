@@ -47,11 +47,12 @@ def base_folder(recipe: Recipe, *, trust_remote_code: bool = False) -> Path | No
 
 
 def _began_from(recipe: Recipe) -> dict[str, Any] | None:
-    """The base model in the run's identity, unless the recipe has come to name another."""
-    run = RunFolder(user_path(recipe.run_dir))
-    if not run.record_file.is_file() or run.recipe().model.pretrained != recipe.model.pretrained:
-        return None
-    return run.record()["identity"]["base_model"]
+    """The base model of the run, or of the one it forks, unless the recipe has come to name another."""
+    for name in [recipe.run_dir, *([recipe.fork.run] if recipe.fork else [])]:
+        run = RunFolder(user_path(name))
+        if run.record_file.is_file() and run.recipe().model.pretrained == recipe.model.pretrained:
+            return run.record()["identity"]["base_model"]
+    return None
 
 
 def _linked(model: Path) -> Path:

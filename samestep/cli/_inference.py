@@ -17,12 +17,6 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_trust(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--trust-remote-code", action="store_true", help="let the model's and its tokenizer's own code run"
-    )
-
-
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"tokenizer": args.tokenizer, "device": args.device, "precision": args.precision}
 

@@ -8,7 +8,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from samestep.cli._inference import add_model, add_sampling, add_trust, model_options, sampling_options, show
+from samestep.cli._arguments import add_trust
+from samestep.cli._inference import add_model, add_sampling, model_options, sampling_options, show
 from samestep.console import say, warn
 from samestep.errors import InputError
 

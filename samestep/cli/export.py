@@ -2,7 +2,7 @@
 
 import argparse
 
-from samestep.cli._inference import add_trust
+from samestep.cli._arguments import add_trust
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,8 @@
 
 import argparse
 
-from samestep.cli._inference import add_model, add_sampling, add_trust, model_options, sampling_options, show
+from samestep.cli._arguments import add_trust
+from samestep.cli._inference import add_model, add_sampling, model_options, sampling_options, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,25 +1,21 @@
-"""From a recipe to its model's spec, with all that can be refused before a weight is read.
-
-    base = open_base(recipe, trust_remote_code=trust, folder=base_folder(recipe, trust_remote_code=trust))
-    with trusting_tokenizers(trust):
-        corpus = open_corpus(recipe)
-    spec = open_spec(recipe, base, corpus.tokenizer)
-
-`base_folder` is in `checkpoint.bases`, and `trusting_tokenizers` in `data.tokenizers`.
-"""
+"""From a recipe to its model's spec, with all that can be refused before a weight is read."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from samestep.config import Recipe
 from samestep.config.training import Init
 from samestep.console import warn
-from samestep.data.tokenizers import Tokenizer, warn_if_overruled
+from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 from samestep.model.configuration import model_config, require_known_keys
 from samestep.model.custom import is_custom, warn_if_unloadable
 from samestep.model.pretrained import Pretrained
 from samestep.model.soundness import sees_later_tokens
 from samestep.model.spec import ModelSpec
+from samestep.model.transformers_internals import overrules_tokenizers
 
 
 def open_base(
@@ -47,6 +43,25 @@ def open_spec(recipe: Recipe, base: Pretrained | None, tokenizer: Tokenizer) -> 
     _warn_of_dropped(spec)
     _warn_of_own_code(spec)
     return spec
+
+
+def warn_if_overruled(tokenizer: Tokenizer, config: PreTrainedConfig) -> None:
+    """Say so if, beside this model's config, `AutoTokenizer` would not load the tokenizer as it is saved."""
+    if not overrules_tokenizers(config.model_type):
+        return
+    with TemporaryDirectory() as folder:
+        tokenizer.save(folder)
+        stock = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+
+    if (
+        Tokenizer.of(tokenizer.name, stock.backend_tokenizer, tokenizer.separator, {}).fingerprint
+        != tokenizer.fingerprint
+    ):
+        warn(
+            f"for every {config.model_type} model AutoTokenizer uses {type(stock).__name__}, whose ids "
+            f"differ from those of {tokenizer.name}. Load this model's tokenizer with "
+            "PreTrainedTokenizerFast.from_pretrained, or choose another model.arch, such as llama."
+        )
 
 
 def _require_trainable(spec: ModelSpec) -> None:

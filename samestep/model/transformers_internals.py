@@ -14,6 +14,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import get_class_from_dynamic_module, get_relative_imports
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.auto import tokenization_auto
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
 from transformers.utils import HF_MODULES_CACHE, TRANSFORMERS_DYNAMIC_MODULE_NAME, cached_file
 
@@ -36,6 +37,11 @@ def is_native(kind: type) -> bool:
 
 def is_remote(kind: type) -> bool:
     return kind.__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
+
+
+def overrules_tokenizers(model_type: str) -> bool:
+    """Whether `AutoTokenizer` ignores the class that is saved beside such a model."""
+    return model_type in tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
 
 
 def from_config(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:

@@ -47,6 +47,7 @@ _GROUPED = _TEXT | {"num_key_value_heads": 2}
 OTHERS = {
     "bigbird_pegasus": {"d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 16},
     "dbrx": {
+        "d_model": 32,
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 5.0},
         "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 2},
         "rope_parameters": BASE,

@@ -23,7 +23,7 @@ PRIVATE = re.compile(
 def test_no_other_file_names_them():
     package = Path(samestep.__file__).parent
     users = {path.name for path in package.rglob("*.py") if PRIVATE.search(path.read_text())}
-    assert users == {"transformers_internals.py", "stock.py"}  # tokenizers lie beneath models
+    assert users == {"transformers_internals.py"}
 
 
 def test_a_models_private_parts():

@@ -3,7 +3,7 @@
 from samestep.data.tokenizers.builtin import chars_tokenizer
 from samestep.data.tokenizers.loading import load_tokenizer
 from samestep.data.tokenizers.spans import Span
-from samestep.data.tokenizers.stock import from_transformers, trusting_tokenizers, warn_if_overruled
+from samestep.data.tokenizers.stock import from_transformers, trusting_tokenizers
 from samestep.data.tokenizers.tokenizer import Tokenizer
 
 __all__ = [
@@ -13,5 +13,4 @@ __all__ = [
     "from_transformers",
     "load_tokenizer",
     "trusting_tokenizers",
-    "warn_if_overruled",
 ]

@@ -18,7 +18,7 @@ from samestep.data.tokenizers.tokenizer import MODEL_FILE, Tokenizer
 from samestep.errors import InputError, first_line
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
 KINDS = "a Hub id, a folder, a SentencePiece .model file, tiktoken:NAME, gpt2, bytes or chars"
 TO_TRUST = "If you trust that code, pass --trust-remote-code (in Python, trust_remote_code=True)."
@@ -80,27 +80,6 @@ def from_transformers(stock: "PreTrainedTokenizerBase", name: str) -> Tokenizer:
         files[MODEL_FILE] = pieces
     backend = tokenizers.Tokenizer.from_str(stock.backend_tokenizer.to_str())
     return Tokenizer.of(name, backend, _separator(stock), files)
-
-
-def warn_if_overruled(tokenizer: Tokenizer, config: "PreTrainedConfig") -> None:
-    """Say so if, beside this model's config, `AutoTokenizer` would not load the tokenizer as it is saved."""
-    from transformers.models.auto import tokenization_auto
-
-    if config.model_type not in getattr(tokenization_auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ()):
-        return
-    with TemporaryDirectory() as folder:
-        tokenizer.save(folder)
-        stock = tokenization_auto.AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False
-        )
-
-    backend = tokenizers.Tokenizer.from_str(stock.backend_tokenizer.to_str())
-    if Tokenizer.of(tokenizer.name, backend, tokenizer.separator, {}).fingerprint != tokenizer.fingerprint:
-        warn(
-            f"for every {config.model_type} model AutoTokenizer uses {type(stock).__name__}, whose ids "
-            f"differ from those of {tokenizer.name}. Load this model's tokenizer with "
-            "PreTrainedTokenizerFast.from_pretrained, or choose another model.arch, such as llama."
-        )
 
 
 def _sentencepiece_model(stock: "PreTrainedTokenizerBase") -> bytes | None:

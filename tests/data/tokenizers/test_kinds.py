@@ -11,10 +11,10 @@ from samestep.data.tokenizers import (
     from_transformers,
     load_tokenizer,
     tiktokens,
-    warn_if_overruled,
 )
 from samestep.data.tokenizers.encoders import TiktokenEncoder
 from samestep.errors import InputError
+from samestep.model.opening import warn_if_overruled
 
 
 def test_an_export_gives_the_same_ids_and_is_the_same_tokenizer(tokenizer, texts, tmp_path):
