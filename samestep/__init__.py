@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from samestep.data.prepare import prepare
     from samestep.data.tokenizers.training import train_tokenizer
     from samestep.errors import InputError, TrainingError
+    from samestep.evaluation.compare import compare
     from samestep.evaluation.evaluate import evaluate
     from samestep.evaluation.own import EvalScorer
     from samestep.inference.generate import chat, generate
@@ -36,6 +37,7 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "chat",
+    "compare",
     "evaluate",
     "export",
     "generate",
@@ -62,6 +64,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "TrainingError": "errors",
     "chat": "inference.generate",
+    "compare": "evaluation.compare",
     "evaluate": "evaluation.evaluate",
     "export": "checkpoint.export",
     "generate": "inference.generate",

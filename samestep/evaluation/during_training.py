@@ -23,7 +23,7 @@ class Evaluator:
     """
 
     def __init__(self, recipe: Recipe, corpus: Corpus, context: int | None = None) -> None:
-        """`context` is the scorer's. From scratch that is `data.seq_len`, and need not be given."""
+        """`context` is the scorer's. From scratch that is the longest row, and need not be given."""
         self._recipe = recipe
         self._validation = Validation(
             corpus.val,
@@ -72,7 +72,7 @@ def _harness(recipe: Recipe, corpus: Corpus, context: int | None) -> Harness:
             limit=recipe.eval.task_limit,
             fewshot=recipe.eval.task_fewshot,
             stop_ids=corpus.stop_ids,
-            context=context if recipe.model.pretrained else recipe.data.seq_len,
+            context=context or (None if recipe.model.pretrained else recipe.longest_seq_len),
         )
     except InputError as error:
         raise InputError(f"eval.tasks: {error}") from None

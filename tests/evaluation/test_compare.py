@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from samestep import load_recipe
-from samestep.evaluation.compare import Metric, Point, compare
+from samestep import compare, load_recipe
+from samestep.evaluation.compare import Metric, Point
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "run-v1" / "run"
 

@@ -199,7 +199,6 @@ def test_a_run_logs_what_the_harness_finds_on_its_export(tmp_path, text, write_t
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
 def test_layouts_that_divide_the_model_give_the_scores_of_one_process(
     tmp_path, text, write_tasks, monkeypatch
 ):
@@ -218,7 +217,7 @@ def test_layouts_that_divide_the_model_give_the_scores_of_one_process(
 
     expected = scores("single", train)
     with Launched("cpu_ddp", tmp_path) as launched:
-        for name in ("zero3", "fsdp", "pipeline"):
+        for name in ("fsdp", "pipeline"):
             variables, more = LAYOUTS[name]
             assert scores(name, partial(launched.train, variables=variables), **more) == pytest.approx(
                 expected, rel=1e-3

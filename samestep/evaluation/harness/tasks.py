@@ -95,7 +95,8 @@ def load_tasks(
 ) -> tuple[list[Task], dict[str, Any]]:
     """The tasks that these names stand for, and the groups among them by name."""
     own = TaskManager(include_path=folder and _checked_folder(folder), include_defaults=False)
-    tasks, groups = {}, {}
+    tasks: dict[str, Task] = {}
+    groups: dict[str, Any] = {}
     for name in names:
         index = own if name in own.all_tasks else _installed()
         if name not in index.all_tasks:  # or it would be tried as a path
@@ -164,7 +165,7 @@ def _restore_module(name: str, module: Any) -> None:
 
 _SANDBOX = SandboxedEnvironment(undefined=utils.env.undefined, keep_trailing_newline=True)
 _SANDBOX.filters |= utils.env.filters
-_SANDBOX.from_string = cache(_SANDBOX.from_string)  # type: ignore[method-assign]
+_SANDBOX.from_string = cache(_SANDBOX.from_string)  # type: ignore[method-assign, assignment]
 
 
 @cache
