@@ -5,11 +5,12 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 
-from samestep.cli._inference import add_model, model_options
+from samestep.cli._inference import add_model, add_trust, model_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    add_trust(parser)
     parser.add_argument(
         "--task",
         default="hellaswag",
@@ -62,6 +63,7 @@ def run(args: argparse.Namespace) -> None:
         task_folder=args.task_folder,
         fewshot=args.fewshot,
         batch_tokens=args.batch_tokens,
+        trust_remote_code=args.trust_remote_code,
         **model_options(args),
     ).as_dict()
 

@@ -2,6 +2,7 @@
 
 import argparse
 
+from samestep.cli._arguments import add_trust
 from samestep.console import say
 
 
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=["fp32", "bf16", "fp16"], help="of the weights; by default the recipe's hub.dtype"
     )
+    add_trust(parser)
 
     visibility = parser.add_mutually_exclusive_group()
     for flag, private in [("private", True), ("public", False)]:
@@ -37,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
             revision=args.revision,
             private=args.private,
             dtype=args.dtype,
+            trust_remote_code=args.trust_remote_code,
         )
     except ConnectionError as error:
         say(f"error: nothing was pushed: {error}. Run the same command again later.")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Literal, get_args
 
@@ -38,6 +39,7 @@ def evaluate(
     tokenizer: str | None = None,
     device: str = "auto",
     precision: Precision = "auto",
+    trust_remote_code: bool = False,
 ) -> HellaSwagScores | TextLoss | HarnessScores:
     """Score a Hub model, a model folder or a run: `HellaSwagScores`, or a `TextLoss` for the task `loss`.
 
@@ -45,6 +47,7 @@ def evaluate(
     default is the Hub's validation set, scored by `convention`. The loss is of each record's `field`, in rows
     of `seq_len`: by default a run's own, else the model's context up to 1,024. `batch_tokens` changes only
     speed and memory. `precision="auto"` is bf16 on a GPU that has it, and fp32 elsewhere.
+    `trust_remote_code` lets the model's own code run, and never a task's.
 
     With `tasks`, the task is `harness` and the result `HarnessScores`. They are lm-evaluation-harness's or
     from the YAML files in `task_folder`, in a list or between commas, each with `fewshot` examples.
@@ -59,6 +62,14 @@ def evaluate(
         if count is not None and count < 1:
             raise InputError(f"{name}: should be at least 1, not {count}.")
     path = None if data is None else os.fspath(data)
+    load_model = partial(
+        load,
+        model,
+        tokenizer=tokenizer,
+        device=device,
+        precision=precision,
+        trust_remote_code=trust_remote_code,
+    )
 
     names = [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks) if name.strip()]
     if names or task == "harness" or task_folder is not None or fewshot is not None:
@@ -70,7 +81,7 @@ def evaluate(
             )
         if fewshot is not None and fewshot < 0:
             raise InputError(f"fewshot: should be at least 0, not {fewshot}.")
-        loaded = load(model, tokenizer=tokenizer, device=device, precision=precision)
+        loaded = load_model()
         harness = _harness(
             loaded, names, None if task_folder is None else os.fspath(task_folder), limit, fewshot
         )
@@ -80,7 +91,7 @@ def evaluate(
         if field or seq_len:
             raise InputError("field and seq_len belong to the task loss. Leave them out for HellaSwag.")
         items = read_items(path, limit)
-        loaded = load(model, tokenizer=tokenizer, device=device, precision=precision)
+        loaded = load_model()
         hellaswag = HellaSwag(items, loaded.tokenizer, convention)
         return hellaswag.scores(loaded.scorer, batch_tokens or default_batch_tokens(loaded))
 
@@ -89,7 +100,7 @@ def evaluate(
     if path is None:
         raise InputError("data: the task loss needs a text to score. Name a file, folder or glob by --data.")
     files = find_files(path)
-    loaded = load(model, tokenizer=tokenizer, device=device, precision=precision)
+    loaded = load_model()
     return text_loss(
         loaded.scorer,
         loaded.tokenizer,

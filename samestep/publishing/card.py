@@ -38,6 +38,7 @@ def write_card(
     *,
     repo_id: str | None = None,
     revision: str = "main",
+    has_code: bool = False,
 ) -> None:
     """Write the card and the curve of the run up to `step`, or of all of it, into a model folder.
 
@@ -55,7 +56,7 @@ def write_card(
         _front_matter(recipe, run),
         f"# {code(name)}",
         *_summary(recipe, run, step, lines),
-        *_usage(name, revision, chat=recipe.data.kind == "chat"),
+        *_usage(name, revision, chat=recipe.data.kind == "chat", has_code=has_code),
         *_scores(lines),
         *_curve(last_name(name), lines, folder / CURVE),
         *_samples(run, step),
@@ -77,7 +78,8 @@ def _front_matter(recipe: Recipe, run: RunFolder) -> str:
     }
     if recipe.model.pretrained and is_hub_id(recipe.model.pretrained, run):
         fields["base_model"] = recipe.model.pretrained
-    if datasets := {source.hub for source in recipe.data.train if source.hub and is_hub_id(source.hub, run)}:
+    sources = [source for phase in recipe.by_phase().values() for source in phase.data.train]
+    if datasets := {source.hub for source in sources if source.hub and is_hub_id(source.hub, run)}:
         fields["datasets"] = sorted(datasets)
     return f"---\n{_yaml(fields)}---"
 
@@ -97,12 +99,13 @@ def _summary(recipe: Recipe, run: RunFolder, step: int, lines: list[Line]) -> li
     if isinstance(record.get("parameters"), int):
         label = "Parameters, before merging the adapters" if recipe.tuning.method == "lora" else "Parameters"
         rows.append([label, f"{record['parameters']:,}"])
-    rows.append(["Training context", f"{recipe.data.seq_len:,} tokens"])
+    rows.append(["Training context", f"{recipe.longest_seq_len:,} tokens"])
     return [f"{origin} with samestep.", table(["Size", "Count"], rows)]
 
 
-def _usage(name: str, revision: str, *, chat: bool) -> list[str]:
+def _usage(name: str, revision: str, *, chat: bool, has_code: bool) -> list[str]:
     at = "" if revision == "main" else f", revision={revision!r}"
+    at += ", trust_remote_code=True" * has_code
     prompt = [{"role": "user", "content": "Hello!"}] if chat else "Once upon a time"
     example = [
         "from transformers import pipeline",
@@ -156,9 +159,10 @@ def _samples(run: RunFolder, step: int) -> list[str]:
 
 
 def _data(recipe: Recipe, notes: list[str]) -> list[str]:
+    mixes = [(f"Training after step {phase.start:,}", phase.data.train or []) for phase in recipe.phases]
     rows = [
         [use, code(_source_name(source)), _weight(source, sources)]
-        for use, sources in [("Training", recipe.data.train), ("Validation", recipe.data.val)]
+        for use, sources in [("Training", recipe.data.train), *mixes, ("Validation", recipe.data.val)]
         for source in sources
     ]
     return [

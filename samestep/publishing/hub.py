@@ -47,6 +47,7 @@ def push(
     revision: str | None = None,
     private: bool | None = None,
     dtype: str | None = None,
+    trust_remote_code: bool = False,
 ) -> str:
     """Push a run's model to the Hub as a stock model with its card, and return its URL.
 
@@ -54,7 +55,8 @@ def push(
     `step`, that checkpoint goes to its own branch, such as `step-00000100`. `revision` names another branch.
     `repo_id` defaults to the recipe's. A new repository is private unless `private` is False, or it is the
     recipe's and the recipe says so. `dtype` is fp32, bf16 or fp16, by default the recipe's `hub.dtype`.
-    What is pushed this way is never deleted by `hub.keep`.
+    What is pushed this way is never deleted by `hub.keep`. A model's own code is pushed with it; to export
+    a checkpoint of such a model, `trust_remote_code` must let that code run.
 
     Raises `InputError` if the Hub refuses, and `ConnectionError` if it fails; then the call can be repeated.
     """
@@ -82,7 +84,15 @@ def push(
     hub = _open(Connection(repo_id), private)
     # The run's disk has room for a model, which the system's temporary folder may not.
     scratch = folder.path if os.access(folder.path, os.W_OK) else Path(tempfile.gettempdir())
-    return upload(hub, folder, checkpoint, revision, scratch, dtype=dtype or planned.dtype)
+    return upload(
+        hub,
+        folder,
+        checkpoint,
+        revision,
+        scratch,
+        dtype=dtype or planned.dtype,
+        trust_remote_code=trust_remote_code,
+    )
 
 
 def _open(hub: Connection, private: bool) -> Connection:

@@ -60,8 +60,9 @@ def local_paths(recipe: Recipe, run: RunFolder) -> list[str]:
     names = [
         name for name in (recipe.tokenizer, recipe.model.pretrained) if name and not is_hub_id(name, run)
     ]
-    sources = [source.path for source in (*recipe.data.train, *recipe.data.val) if source.path]
-    return [str(run.path), recipe.run_dir, *names, *sources]
+    phases = [phase.data for phase in recipe.by_phase().values()]
+    sources = [source.path for data in phases for source in (*data.train, *data.val) if source.path]
+    return [str(run.path), recipe.run_dir, *names, *sources, *([recipe.fork.run] if recipe.fork else [])]
 
 
 def public_line(line: Line, paths: list[str]) -> Line:
@@ -83,6 +84,8 @@ def public_recipe(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
     tree["model"]["config"] = public_settings(tree["model"]["config"], run)
     tree["optim"].setdefault("clip", None)  # left out, it would mean the default
     sources = [*tree["data"]["train"], *tree["data"]["val"]]
+    sources += [source for phase in tree["phases"] for source in phase["data"].get("train", [])]
+    tree["checkpoint"].pop("mirror", None)
 
     for section, key in [(tree, "tokenizer"), (tree["model"], "pretrained"), *((s, "hub") for s in sources)]:
         if key in section:
@@ -90,6 +93,7 @@ def public_recipe(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
     for section, key in [
         (tree["eval"], "hellaswag"),
         (tree["eval"], "task_folder"),
+        (tree.get("fork", {}), "run"),
         *((source, "path") for source in sources),
     ]:
         if isinstance(section.get(key), str):

@@ -35,6 +35,7 @@ def upload(
     *,
     dtype: str,
     description: str = "",
+    trust_remote_code: bool = False,
 ) -> str:
     """Push a checkpoint, or with None the final model. Returns its URL. `scratch` has room for an export."""
     with tempfile.TemporaryDirectory(prefix=".upload-", dir=scratch) as work:
@@ -43,7 +44,7 @@ def upload(
             from samestep.checkpoint.export import export_checkpoint
 
             step = _step_of(checkpoint)
-            export_checkpoint(checkpoint, model, dtype=dtype)
+            export_checkpoint(checkpoint, model, dtype=dtype, trust_remote_code=trust_remote_code)
         elif dtype != "fp32":
             from samestep.checkpoint.casting import cast_model
 
@@ -51,7 +52,7 @@ def upload(
         else:
             model = run.model
 
-        write_card(run, card, step, repo_id=hub.repo_id, revision=revision)
+        write_card(run, card, step, repo_id=hub.repo_id, revision=revision, has_code=_has_code(model))
         if not description:  # the client makes no commit of the same files, and `hub.keep` goes by commits
             with (card / "README.md").open("a", encoding="utf-8") as file:
                 file.write("\n<!-- Pushed with `samestep push`. -->\n")
@@ -67,9 +68,15 @@ def model_files(model: Path, run: RunFolder) -> Files:
         files = {name: public_content(file, run) for name, file in found.items() if is_model_file(name)}
     except ValueError:  # a settings file is no JSON
         files = {}
+    if _has_code(model):
+        files |= {file.name: file for file in model.glob("*.py")}
     if "config.json" not in files or not any(map(_WEIGHTS.fullmatch, files)):
         raise InputError(f"{model} holds no whole model. Push a checkpoint instead, with --step.")
     return files
+
+
+def _has_code(model: Path) -> bool:
+    return any(b'"auto_map"' in settings.read_bytes() for settings in model.glob("*config.json"))
 
 
 def _answer(job: dict[str, Any]) -> dict[str, str]:
@@ -86,6 +93,7 @@ def _answer(job: dict[str, Any]) -> dict[str, str]:
         Path(job["scratch"]),
         dtype=settings.dtype,
         description=signature(run_id),
+        trust_remote_code=job.get("trust_remote_code", False),
     )
     step = _step_of(checkpoint) if checkpoint else run.record()["steps"]
     return {"url": url, "warning": _keep_newest(hub, run_id, settings.keep, step) if settings.keep else ""}

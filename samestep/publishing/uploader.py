@@ -47,7 +47,8 @@ class _Upload:
 class Uploader:
     """Pushes a run's checkpoints and final model, one at a time. No method raises, and only `close` waits."""
 
-    def __init__(self, hub: Hub, run: RunFolder) -> None:
+    def __init__(self, hub: Hub, run: RunFolder, *, trust_remote_code: bool = False) -> None:
+        self._trusted = trust_remote_code
         self._hub = hub
         self._run = run
         self._held = run.path / ".uploads"
@@ -150,6 +151,7 @@ class Uploader:
             "checkpoint": job.checkpoint and str(self._held / job.revision),
             "revision": job.revision,
             "scratch": str(self._held),
+            "trust_remote_code": self._trusted,
         }
         with suppress(BrokenPipeError):
             print(json.dumps(request), file=process.stdin, flush=True)
@@ -172,6 +174,7 @@ class Uploader:
         words = ["samestep", "push", str(self._run.path), self._hub.repo_id or ""]
         if job.checkpoint:
             words += ["--step", job.revision.removeprefix("step-").lstrip("0") or "0"]
+        words += ["--trust-remote-code"] * self._trusted
         later = "" if job.rotated_away else f" To push it later: {shlex.join(words)}"
         warn(f"{job.name} was not pushed: {reason.rstrip('.')}.{later}")
         self._release(job)

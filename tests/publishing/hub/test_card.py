@@ -62,6 +62,16 @@ def test_a_relative_folder_is_not_taken_for_a_hub_model(finished_run, tmp_path, 
     assert "models/" not in card.content
 
 
+def test_phases_forks_and_tasks_show_no_folder(finished_run, tmp_path, no_curve):
+    phase = {"start": 2, "data": {"train": ["/secret/late.txt", {"hub": "org/late"}], "seq_len": 2048}}
+    keys = {"phases": [phase], "fork.run": "/secret/base", "eval.task_folder": "/secret/tasks"}
+    card = card_of(finished_run(keys, scores={"tasks/piqa/acc": 0.625, "val_bpb": 1.5}), tmp_path / "out")
+
+    assert "secret" not in card.content and card.data.datasets == ["org/late"]
+    for fact in ("after step 2 | `late.txt`", "2,048 tokens", "`tasks/piqa/acc` | 0.6250", "`val_bpb` | 1.5"):
+        assert fact in card.text
+
+
 def test_users_text_adds_no_markup(finished_run, tmp_path, no_curve):
     def card_with(text):
         run = finished_run(

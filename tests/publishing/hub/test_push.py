@@ -38,6 +38,20 @@ def test_a_repository_is_private_unless_asked(hub, finished_run, overrides, word
     assert hub.repos["me/tiny"].private is private
 
 
+@pytest.mark.parametrize("named", [False, True])
+def test_code_is_pushed_only_with_a_model_that_names_it(hub, finished_run, named):
+    run = finished_run()
+    (run.model / "modeling_mine.py").write_text("raise SystemExit\n")
+    if named:
+        config = json.loads((run.model / "config.json").read_text())
+        config["auto_map"] = {"AutoModelForCausalLM": "modeling_mine.Mine"}
+        (run.model / "config.json").write_text(json.dumps(config))
+    push(run.path, "me/tiny")
+
+    files = hub.repos["me/tiny"].files("main")
+    assert ("modeling_mine.py" in files, b"trust_remote_code=True" in files["README.md"]) == (named, named)
+
+
 def test_an_existing_public_repository_gets_a_warning(hub, capsys):
     hub.repos["me/tiny"] = Repo(private=False)
     check_access(Hub(repo_id="me/tiny"))
