@@ -5,7 +5,8 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 
-from samestep.cli._inference import add_model, add_trust, model_options
+from samestep.cli._arguments import add_trust
+from samestep.cli._inference import add_model, model_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
