@@ -40,11 +40,16 @@ class Launched:
     def __exit__(self, *_):
         self.close()
 
-    def train(self, recipe, variables=None):
-        """Returns once every process has. `variables` are in their environment meanwhile."""
+    def train(self, recipe, variables=None, **code):
+        """Returns once every process has. `variables` are in their environment meanwhile.
+
+        `code` is some of `own_code.CODE`, which the processes import for themselves.
+        """
         if not self.process:
             self._start()
-        job = self._send({"recipe": recipe.model_dump(mode="json"), "variables": variables or {}})
+        job = self._send(
+            {"recipe": recipe.model_dump(mode="json"), "variables": variables or {}, "code": list(code)}
+        )
 
         deadline = time.monotonic() + self.timeout
         try:
@@ -106,6 +111,9 @@ def _serve(mailbox, sender):
 
     from samestep import train
 
+    sys.path.insert(0, str(ROOT))
+    from tests.own_code import CODE
+
     for number in itertools.count():
         path = mailbox / f"{number}.json"
         while not path.exists():
@@ -116,7 +124,7 @@ def _serve(mailbox, sender):
             return
 
         with mock.patch.dict(os.environ, job["variables"]), mock.patch(CLOSING_PLOT):
-            train(job["recipe"])
+            train(job["recipe"], **{key: CODE[key] for key in job["code"]})
         if dist.is_initialized():
             dist.barrier()
         path.with_suffix(".done").touch()

@@ -2,11 +2,13 @@
 
 import math
 
+import pytest
 import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from samestep import export, inspect, load_recipe, train
+from tests.tiny import curve
 
 
 def initial_model(recipe, folder):
@@ -22,35 +24,51 @@ def examples_of(row):
         yield torch.tensor(row.input_ids[start:end]), torch.tensor(row.targets[start:end])
 
 
-def plain_steps(model, recipe):
+def cross_entropy(model, rows):
+    examples = [example for row in rows for example in examples_of(row)]
+    logits = torch.cat([model(inputs[None]).logits[0] for inputs, _ in examples])
+    return functional.cross_entropy(logits, torch.cat([targets for _, targets in examples]))
+
+
+def plain_steps(model, recipe, loss_of=cross_entropy, optimizer=None, settings_of=lambda name: {}):
     """Train `model` in place, and return the loss, gradient norm and rate of each step."""
     recipe = load_recipe(recipe)
-    optim, count, steps = recipe.optim, recipe.rows_per_step, recipe.train.steps
+    optim, steps, floor = recipe.optim, recipe.train.steps, recipe.schedule.min_lr_ratio
+    count = recipe.rows_per_step
     rows = list(inspect(recipe, rows=count * steps))
 
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     groups = [
-        {"params": [p for p in trained if p.ndim >= 2], "weight_decay": optim.weight_decay},
-        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        {"params": [p], "lr": optim.lr, "weight_decay": optim.weight_decay * (p.ndim >= 2)}
+        | settings_of(name)
+        for name, p in trained.items()
     ]
-    optimizer = torch.optim.AdamW(groups, betas=optim.betas, eps=optim.eps)
-    floor = recipe.schedule.min_lr_ratio
+    peaks = [group["lr"] for group in groups]
+    optimizer = (
+        optimizer(groups) if optimizer else torch.optim.AdamW(groups, betas=optim.betas, eps=optim.eps)
+    )
 
     found = {"loss": [], "grad_norm": [], "lr": []}
     for step in range(steps):
-        examples = [
-            example for row in rows[step * count : (step + 1) * count] for example in examples_of(row)
-        ]
-        logits = torch.cat([model(inputs[None]).logits[0] for inputs, _ in examples])
-        loss = functional.cross_entropy(logits, torch.cat([targets for _, targets in examples]))
+        loss = loss_of(model, rows[step * count : (step + 1) * count])
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(trained, optim.clip)
+        norm = torch.nn.utils.clip_grad_norm_(trained.values(), optim.clip)
 
-        lr = optim.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * step / steps)) / 2)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
+        factor = floor + (1 - floor) * (1 + math.cos(math.pi * step / steps)) / 2
+        for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+            group["lr"] = peak * factor
         optimizer.step()
         optimizer.zero_grad()
-        for key, value in zip(found, (loss.item(), norm.item(), lr), strict=True):
+        for key, value in zip(found, (loss.item(), norm.item(), optim.lr * factor), strict=True):
             found[key].append(value)
     return found
+
+
+def assert_plain(run, recipe, folder, **code):
+    """Returns the plain loop's model."""
+    model = initial_model(recipe, folder)
+    for key, values in plain_steps(model, recipe, **code).items():
+        assert curve(run, key) == pytest.approx(values, rel=1e-4), key
+    found = AutoModelForCausalLM.from_pretrained(run / "model")
+    torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=2e-5)
+    return model

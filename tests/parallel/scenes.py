@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from samestep import train
+from tests.own_code import CODE
 from tests.tiny import record_of, tiny_recipe, write_chat, write_text
 
 ON_CPU = {"train__device": "cpu", "train__precision": "fp32"}
@@ -32,8 +33,8 @@ class Venue:
     def offloads(self):
         return "offload" in self.name
 
-    def train(self, run, data, **keys):
-        self.start(tiny_recipe(run, data, **ON_CPU | self.keys | keys))
+    def train(self, run, data, code=None, **keys):
+        self.start(tiny_recipe(run, data, **ON_CPU | self.keys | keys), **code or {})
         assert record_of(run)["layout"] == self.in_effect
         return run
 
@@ -77,6 +78,12 @@ class Scenes:
             "neox-bias": tuned("gpt_neox", method="bias"),
             "lora": tuned("gpt2", method="lora", rank=3),
             "muon": MUON,
+            "own-lora": tuned("gpt2", method="lora", rank=3) | {"code": CODE},
+            "z-loss-bf16": {
+                "arch": "llama",
+                "train": {"precision": "bf16", "steps": 2},
+                "objective__z_loss": 0.1,
+            },
             "bf16": {"arch": "llama", "train": {"precision": "bf16", "steps": 2}},
             **{f"rows-{rows}": same_rows(rows) for rows in (12, 96)},
             "bf16-start": {"train": {"precision": "bf16", "stop_at_step": 0}},
@@ -108,7 +115,7 @@ class Scenes:
 
 
 class Relay:
-    """A run under AdamW and one under Muon: a step on one process, one on each layout, and a last on one."""
+    """Runs under AdamW, Muon and a user's code: a step on one process, on each layout, and on one again."""
 
     def __init__(self, scenes, layouts):
         self.scenes, self.waiting = scenes, list(layouts)
@@ -127,7 +134,7 @@ class Relay:
         return zip(self._train("relay", SINGLE, None), self._train("unbroken", SINGLE, None), strict=True)
 
     def _train(self, name, venue, stop):
-        optimizers = {"adamw": {}} if venue.offloads else {"adamw": {}, "muon": MUON}
+        optimizers = {"own": {"code": CODE}, "adamw": {}} | ({} if venue.offloads else {"muon": MUON})
         length = {"train__steps": self.steps, "train__stop_at_step": stop}
         return [
             venue.train(self.scenes.root / name / optimizer, self.scenes.text, **keys | length)

@@ -13,8 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 from tests.launching import ROOT, Launched
+from tests.own_code import Odd, plain_focal
 from tests.parallel.scenes import SINGLE, Relay, Scenes, Venue
-from tests.tiny import assert_same_run, curve, metrics_of, record_of
+from tests.plain import assert_plain
+from tests.tiny import assert_same_run, curve, metrics_of, record_of, tiny_recipe
 
 pytestmark = [
     pytest.mark.slow,
@@ -28,14 +30,14 @@ TWO = ["--num_processes", 2]
 # configs run here with their process count and device overridden. ZeRO-3 would keep tensors this small
 # whole, but for its JSON file.
 LAYOUTS = {
-    "ddp": ("8gpu", TWO, "ddp", {}),
-    "zero1": ("8gpu_zero1", TWO, "zero1", {}),
     "zero2": ("8gpu_zero2", TWO, "zero2", {"optim__implementation": "deepspeed"}),
-    "zero3": ("8gpu_zero3", [*TWO, "--deepspeed_config_file", HERE / "shard_everything.json"], "zero3", {}),
-    "zero2-offload": ("cpu_zero2", ["--offload_optimizer_device", "cpu"], "zero2", {}),
-    "zero3-offload": ("cpu_zero1", ["--deepspeed_config_file", HERE / "offload.json"], "zero3", {}),
     "fsdp": ("8gpu_fsdp", ["--num_processes", 3], "fsdp", {}),
     "pipeline": ("cpu_ddp", [], "pipeline", {"parallel__pipeline_stages": 2}),
+    "zero3": ("8gpu_zero3", [*TWO, "--deepspeed_config_file", HERE / "shard_everything.json"], "zero3", {}),
+    "ddp": ("8gpu", TWO, "ddp", {}),
+    "zero1": ("8gpu_zero1", TWO, "zero1", {}),
+    "zero2-offload": ("cpu_zero2", ["--offload_optimizer_device", "cpu"], "zero2", {}),
+    "zero3-offload": ("cpu_zero1", ["--deepspeed_config_file", HERE / "offload.json"], "zero3", {}),
     "pipeline-copies": (
         "cpu_ddp",
         ["--num_processes", 4],
@@ -47,7 +49,7 @@ LAYOUTS = {
         },
     ),
 }
-EXACT = ["gpt2", "llama-chat", "neox-bias", "lora", "muon"]
+EXACT = ["gpt2", "llama-chat", "neox-bias", "lora", "muon", "own-lora"]
 WITH_FP16 = ["ddp", "fsdp", "pipeline", "pipeline-copies"]  # DeepSpeed has none on a CPU
 
 
@@ -86,6 +88,8 @@ def test_takes_the_step_of_one_process(scenes, layout, scene):
         pytest.skip("refused")
     found, expected = scenes.both(scene, layout)
     assert min(curve(expected, "grad_norm")) > 0.05  # so clipping is active
+    for key in ("nll", "positions", "probe", "reply"):
+        assert curve(found, key) == pytest.approx(curve(expected, key), rel=1e-4), key
     assert_same_run(found, expected)
 
 
@@ -95,8 +99,9 @@ def test_scores_and_samples_as_one_process_does(scenes, layout):
     assert (found / "samples.jsonl").read_text() == (expected / "samples.jsonl").read_text() != ""
 
 
-def test_gradient_norms_agree_in_bf16(scenes, layout):
-    found, expected = (curve(run, "grad_norm") for run in scenes.both("bf16", layout))
+@pytest.mark.parametrize("scene", ["bf16", "z-loss-bf16"])
+def test_gradient_norms_agree_in_bf16(scenes, layout, scene):
+    found, expected = (curve(run, "grad_norm") for run in scenes.both(scene, layout))
     assert found == pytest.approx(expected, rel=0.01)
 
 
@@ -186,9 +191,12 @@ def test_the_loss_scale_survives_a_resume_on_another_layout(scenes, layout, tmp_
     assert lines[0]["loss_scale"] > lines[1]["loss_scale"] > lines[7]["loss_scale"]  # each leg changed it
 
 
-def test_a_run_handed_through_every_layout_equals_an_unbroken_one(scenes, relay):
+def test_a_run_handed_through_every_layout_equals_an_unbroken_one(scenes, relay, tmp_path):
     for name in list(relay.waiting):
         with started(name, scenes) as venue:
             relay.hand_to(venue)
     for found, expected in relay.finish():
         assert_same_run(found, expected)
+
+    recipe = tiny_recipe("unused", scenes.text, train__steps=relay.steps)
+    assert_plain(scenes.root / "relay/own", recipe, tmp_path, loss_of=plain_focal, optimizer=Odd)
