@@ -6,8 +6,10 @@ DeepSpeed's exist only on a running engine, so tests/parallel/test_layouts.py is
 import ast
 
 import pytest
+import tiktoken
 import torch
 
+from samestep.data.tokenizers.tiktoken_internals import parts_of
 from samestep.model import torch_internals as internals
 from samestep.parallel.accelerate_internals import fresh_accelerator
 from tests.launching import ROOT
@@ -27,7 +29,7 @@ def private_names(tree):
                 names = [*module.split("."), *(alias.name for alias in aliases)]
             case _:
                 names = []
-        public = {"_asdict", "_replace", "_exit", *own}  # a named tuple's, and os._exit
+        public = {"_asdict", "_fields", "_replace", "_exit", *own}  # a named tuple's, and os._exit
         yield from (n for n in names if n.startswith("_") and not n.endswith("__") and n not in public)
 
 
@@ -59,9 +61,7 @@ def test_torchs_still_do_what_is_asked_of_them(tmp_path, monkeypatch):
 
     internals.mark_length_dynamic(tensors[0])
     with internals.dynamo_settings(), pytest.raises(internals.dynamo_errors()[1]):
-        torch.compile(lambda x: x + id(x) + len(open(__file__).name), fullgraph=True, backend="eager")(
-            tensors[0]
-        )  # noqa: PTH123, SIM115
+        torch.compile(lambda x: torch._dynamo.graph_break(), fullgraph=True, backend="eager")(tensors[0])
 
 
 def test_accelerates_state_is_reset():
@@ -72,3 +72,9 @@ def test_accelerates_state_is_reset():
     assert not AcceleratorState._shared_state
     with fresh_accelerator("cpu", 1):
         assert first.num_processes == 1
+
+
+def test_tiktokens_give_an_encodings_parts():
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    encoding = tiktoken.Encoding("bytes", pat_str=".", mergeable_ranks=ranks, special_tokens={"<s>": 256})
+    assert parts_of(encoding) == (".", ranks, {"<s>": 256})

@@ -18,7 +18,7 @@ class Recipe(Section):
     """An experiment. Build one with `load_recipe`."""
 
     run_dir: str = "runs/run"
-    """The run's folder; `checkpoint/` and the recipe's name if unset."""
+    """The run's folder; `runs/` and the recipe's name if unset."""
     seed: Whole = 0
     """Decides the initial weights, the order of the rows, dropout and samples."""
     tokenizer: str | None = None

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from samestep.model.meta import materialize
+from samestep.model.torch_internals import TorchDispatchMode
 
 WINDOW = 8
 # Between the lengths of the two examples that are tried, since some rotations change with the longest.

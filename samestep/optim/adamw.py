@@ -30,7 +30,8 @@ def adamw(optim: Optim, compute: Compute) -> OptimizerFactory:
     def factory(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         if kind:
             optimizer = kind(groups, **settings, **{"adamw_mode" if compute.offload else "adam_w_mode": True})
-            optimizer.register_step_pre_hook(_count_in_integers)
+            optimizer.register_step_pre_hook(_align_counts)
+            optimizer.register_step_post_hook(_align_counts)
         else:
             optimizer = torch.optim.AdamW(groups, fused=fused or None, **settings)
 
@@ -44,9 +45,12 @@ def adamw(optim: Optim, compute: Compute) -> OptimizerFactory:
     return factory
 
 
-def _count_in_integers(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    for state in optimizer.state.values():
-        state["step"] = int(state["step"])
+def _align_counts(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """DeepSpeed's kernels take an integer, and FusedAdam counts only in the last tensor of each group."""
+    for group in optimizer.param_groups:
+        states = [optimizer.state[weight] for weight in group["params"]]
+        for state in states:
+            state["step"] = int(states[-1]["step"])
 
 
 def _deepspeed_kind(optim: Optim, compute: Compute) -> Any:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from samestep.optim.state import Packed, Unpackable, unpack
 # What one number's update depends on: that number's past, its whole tensor, or other tensors too.
 Reach = Literal["element", "tensor", "model"]
 Holders = list[list[Piece]]  # what each of some processes would hold
+Placing = Callable[[dict[str, Tensor]], Holders]
 
 _STEPS = 10  # RAdam and its kind change their rule after the fifth
 _SIDES = (2, 2, 2, 130, 132)  # some rules leave a side under 128 unfactored
@@ -36,7 +37,7 @@ def try_optimizer(
     """`ranks` has each parameter's number of dimensions. Refuses what could not be trained or resumed."""
     trial = _Trial(factory, groups, ranks, device)
     try:
-        [whole], expected = trial.steps(trial.whole)
+        [whole] = (expected := trial.steps(trial.whole)).optimizers
     except InputError:
         raise
     except Exception as error:
@@ -89,6 +90,11 @@ def _as_found(group: Group, small: Group, whole: Optimizer, states: dict[str, Pa
     )
 
 
+class _Ending(NamedTuple):
+    optimizers: list[Optimizer]
+    changes: dict[str, Tensor]  # how far each tensor has moved
+
+
 class _Trial:
     """Each group has two tensors for each number of dimensions that its parameters have."""
 
@@ -118,25 +124,19 @@ class _Trial:
             [Piece(name, nn.Parameter(weight[cut:]), cut) for name, (weight, cut) in flat.items()],
         ]
 
-    def agrees(
-        self,
-        place: Callable[[dict[str, Tensor]], Holders],
-        expected: dict[str, Tensor],
-        *,
-        resumed: bool = False,
-    ) -> bool:
+    def agrees(self, place: Placing, expected: _Ending, *, resumed: bool = False) -> bool:
         try:
-            found = self.steps(place, resumed=resumed)[1]
+            found = self.steps(place, resumed=resumed)
         except Exception:  # such as a rule for matrices that is given a vector
             return False
+        [whole] = expected.optimizers
+        trees = {piece.name: whole.state_of(piece).tree for piece in whole.pieces}
         return all(
-            (found[name] - change).norm() <= 1e-4 * change.norm() + 1e-9 for name, change in expected.items()
-        )
+            (found.changes[name] - change).norm() <= 1e-4 * change.norm() + 1e-9
+            for name, change in expected.changes.items()
+        ) and all(one.state_of(p).tree == trees[p.name] for one in found.optimizers for p in one.pieces)
 
-    def steps(
-        self, place: Callable[[dict[str, Tensor]], Holders], *, resumed: bool = False
-    ) -> tuple[list[Optimizer], dict[str, Tensor]]:
-        """The optimizers, and how far each tensor has moved."""
+    def steps(self, place: Placing, *, resumed: bool = False) -> _Ending:
         draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
         before = {name: (0.02 * draw(shape)).to(self._device) for name, shape in self._shapes.items()}
         weights = {name: weight.clone() for name, weight in before.items()}
@@ -153,7 +153,7 @@ class _Trial:
                         own = gradients[piece.name].view(-1).narrow(0, piece.start, piece.weight.numel())
                         piece.weight.grad = own.to(self._device, copy=True).view_as(piece.weight)
                     optimizer.step(1.0)
-        return optimizers, {name: weight - before[name] for name, weight in weights.items()}
+        return _Ending(optimizers, {name: weight - before[name] for name, weight in weights.items()})
 
     def _build(self, pieces: Sequence[Piece]) -> Optimizer:
         return Optimizer(self._factory, self.groups, pieces)

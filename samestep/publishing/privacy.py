@@ -23,7 +23,7 @@ _VOCABULARY_KEY = re.compile(r"_tokens?(_decoder)?$|^chat_template$")
 
 
 def is_hub_id(name: str, run: RunFolder) -> bool:
-    """Whether a model or tokenizer was named by its Hub id. `checkpoint/base` has that shape too."""
+    """Whether a model or tokenizer was named by its Hub id. `runs/base` has that shape too."""
     # The run may have been started from another folder than this one, most likely one above it.
     starts = [Path(), *run.path.absolute().parents]
     return bool(_HUB_ID.fullmatch(name)) and not any(os.path.exists(start / name) for start in starts)  # noqa: PTH110

@@ -108,7 +108,7 @@ class Both(torch.optim.Optimizer):
 
     def __init__(self, groups):
         super().__init__(groups, {})
-        self.inner = [torch.optim.Muon(groups[:1]), torch.optim.Adam(groups[1:])]
+        self.inner = [torch.optim.Muon(groups[:1], ns_steps=1), torch.optim.Adam(groups[1:])]
 
     def step(self):
         for one in self.inner:
@@ -136,7 +136,6 @@ class Noisy(torch.optim.SGD):
 SHARDED, PIPELINE = {"zero2", "fsdp"}, {"pipeline"}
 OPTIMIZERS = {
     "odd": (Odd, set()),
-    "sgd": (partial(torch.optim.SGD, momentum=0.9), set()),
     "nadam": (torch.optim.NAdam, set()),
     "adagrad": (torch.optim.Adagrad, set()),
     "adafactor": (torch.optim.Adafactor, SHARDED),

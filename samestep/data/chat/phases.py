@@ -20,7 +20,7 @@ from samestep.data.chat.choice import choose_template
 from samestep.data.chat.conversation import Dialogue, Dropped
 from samestep.data.chat.encoding import Example, ExampleEncoder
 from samestep.data.chat.packing import PackedRows, windows
-from samestep.data.chat.sources import _parts, _Subset, _summary
+from samestep.data.chat.sources import Subset, packing_note, subsets_of
 from samestep.data.chat.template import Template
 from samestep.data.fingerprints import fingerprint_of
 from samestep.data.reading import find_files
@@ -49,7 +49,7 @@ def _tag(conversation: Dialogue) -> Example:
     return Example(ids, np.zeros(len(ids), bool), [])
 
 
-def _identities(tags: _Subset) -> Ids:
+def _identities(tags: Subset) -> Ids:
     """A number for each of the source's conversations. Copies of one are told apart by their order."""
     hashes = tags.examples.hashes.view(np.int64)
     ranked = np.argsort(hashes, kind="stable")
@@ -85,19 +85,19 @@ class ChatRows:
         return [self.name] * len(indices)
 
     def contents(self, rows: Spans) -> dict[str, Ids]:
-        return {self.key: self.identities()[self.packed._members[numbers_in(self.packed._edges[rows])]]}
+        return {self.key: self.identities()[self.packed.members[numbers_in(self.packed.edges[rows])]]}
 
     def without(self, read: Mapping[str, Ids]) -> Self:
-        members = np.sort(self.packed._members)
+        members = np.sort(self.packed.members)
         unread = members[~np.isin(self.identities()[members], read[self.key])]
-        whole = _Subset(self.name, self.packed._examples, 0, 0)
-        return replace(self, packed=_packed(whole, unread, self.packed._seq_len))
+        whole = Subset(self.name, self.packed.examples, 0, 0)
+        return replace(self, packed=_packed(whole, unread, self.packed.seq_len))
 
     def share(self, key: str, read: Ids) -> float:
         return len(read) / self.packed.example_count
 
 
-def _packed(source: _Subset, chosen: Ids, seq_len: int) -> PackedRows:
+def _packed(source: Subset, chosen: Ids, seq_len: int) -> PackedRows:
     key = hashlib.sha256(chosen.astype("<i8").tobytes()).hexdigest()
     groups = (chosen[window] for window in windows(0, len(chosen)))
     return PackedRows(source.name, source.examples, groups, key, seq_len)
@@ -140,23 +140,23 @@ class ChatPhases:
             raise InputError(f"data.train: all the examples of {name} are held out. Leave it out.")
 
         packed = _packed(whole, np.flatnonzero(trains), seq_len)
-        notes.append(_summary(packed, "to train on", seq_len))
+        notes.append(packing_note(packed, "to train on", seq_len))
         return ChatRows(name, key, packed, self._finder(source, seq_len))
 
     def _finder(self, source: Source, seq_len: int) -> Callable[[], Ids]:
         tags = partial(self._alone, source, _Tagger, seq_len, [])
         return cache(lambda: _identities(tags()))
 
-    def _alone(self, source: Source, kind: type[ExampleEncoder], seq_len: int, notes: list[str]) -> _Subset:
+    def _alone(self, source: Source, kind: type[ExampleEncoder], seq_len: int, notes: list[str]) -> Subset:
         """One source's training examples. Those beyond its `stop` are the tail."""
         data = self._recipe.data
         keys = {"train": [source], "val": [], "val_fraction": 0 if data.val else data.val_fraction}
-        return _parts(data.model_copy(update=keys), self._encoder(kind, seq_len), notes)[0][0]
+        return subsets_of(data.model_copy(update=keys), self._encoder(kind, seq_len), notes)[0][0]
 
     @cached_property
     def _validation_tags(self) -> np.ndarray:
         data = self._recipe.data
-        held = _parts(data, self._encoder(_Tagger, data.seq_len), [])[1]
+        held = subsets_of(data, self._encoder(_Tagger, data.seq_len), [])[1]
         return np.concatenate([np.empty(0, np.uint64), *(part.hashes for part in held)])
 
     def _encoder(self, kind: type[ExampleEncoder], seq_len: int) -> ExampleEncoder:

@@ -30,7 +30,7 @@ class ChatData:
 
 
 @dataclass(frozen=True)
-class _Subset:
+class Subset:
     """The examples from `start` to `stop` of one source."""
 
     name: str
@@ -55,10 +55,10 @@ def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> ChatData:
     data = recipe.data
     tokenizer, template, notes = choose_template(tokenizer, data.chat.template, recipe.run_dir)
     encoder = ExampleEncoder(template, data.seq_len, train_on_prompts=data.chat.train_on_prompts)
-    trained, held = _parts(data, encoder, notes)
+    trained, held = subsets_of(data, encoder, notes)
 
     sources = [part.packed(data.seq_len) for part in trained]
-    notes += [_summary(rows, "to train on", data.seq_len) for rows in sources]
+    notes += [packing_note(rows, "to train on", data.seq_len) for rows in sources]
     val = [_validation(part, trained, data.seq_len, notes) for part in held]
 
     stream = RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
@@ -75,18 +75,18 @@ def rows_as_released(recipe: Recipe, tokenizer: Tokenizer) -> RowStream:
     encoder = ExampleEncoder(
         ReleasedTemplate(stock), data.seq_len, train_on_prompts=data.chat.train_on_prompts
     )
-    sources = [part.packed(data.seq_len) for part in _parts(data, encoder, [])[0]]
+    sources = [part.packed(data.seq_len) for part in subsets_of(data, encoder, [])[0]]
     return RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
 
 
-def _parts(data: Data, encoder: ExampleEncoder, notes: list[str]) -> tuple[list[_Subset], list[_Subset]]:
+def subsets_of(data: Data, encoder: ExampleEncoder, notes: list[str]) -> tuple[list[Subset], list[Subset]]:
     """What trains, and what validates."""
     records = partial(Records, settings=data.chat)
 
-    def whole(name: str, found: Records) -> _Subset:
+    def whole(name: str, found: Records) -> Subset:
         examples, counts = found.examples(encoder)
         notes.extend(f"{name}: {count}" for count in counts)
-        return _Subset(name, examples, 0, len(examples))
+        return Subset(name, examples, 0, len(examples))
 
     # Everything is found before anything is tokenized, so that a wrong path or key shows at once.
     train, val = [], []
@@ -107,8 +107,8 @@ def _parts(data: Data, encoder: ExampleEncoder, notes: list[str]) -> tuple[list[
             held.append(whole(name, own))
         elif not val and data.val_fraction and part.stop > 1:
             tail = min(max(round(part.stop * data.val_fraction), 1), part.stop - 1)  # never none, never all
-            held.append(_Subset(name, part.examples, part.stop - tail, part.stop))
-            part = _Subset(name, part.examples, 0, part.stop - tail)
+            held.append(Subset(name, part.examples, part.stop - tail, part.stop))
+            part = Subset(name, part.examples, 0, part.stop - tail)
         trained.append(part)
     return trained, held
 
@@ -122,7 +122,7 @@ def _by_split(source: Source) -> dict[str, list[Path]]:
     return splits
 
 
-def _validation(part: _Subset, trained: Sequence[_Subset], seq_len: int, notes: list[str]) -> PackedRows:
+def _validation(part: Subset, trained: Sequence[Subset], seq_len: int, notes: list[str]) -> PackedRows:
     """A tail loses the examples that training has too. Files that the user set aside are used whole."""
     fresh = unseen(part.examples.hashes, part.start, [other.hashes for other in trained])
     rows = PackedRows(part.name, part.examples, fresh, [part.key, [other.key for other in trained]], seq_len)
@@ -135,11 +135,11 @@ def _validation(part: _Subset, trained: Sequence[_Subset], seq_len: int, notes: 
         notes.append(
             f"{part.name}: validation has {repeats:,} also in the training data, so its loss reads low"
         )
-    notes.append(_summary(rows, "held out", seq_len))
+    notes.append(packing_note(rows, "held out", seq_len))
     return rows
 
 
-def _summary(rows: PackedRows, use: str, seq_len: int) -> str:
+def packing_note(rows: PackedRows, use: str, seq_len: int) -> str:
     return (
         f"{rows.name}: {rows.example_count:,} examples {use}, in {len(rows):,} rows that are "
         f"{rows.token_count / (len(rows) * seq_len):.1%} full; {rows.trained_count:,} of "

@@ -10,6 +10,7 @@ from tokenizers import Regex, decoders, models, pre_tokenizers
 from samestep.data.tokenizers.builtin import END_OF_TEXT
 from samestep.data.tokenizers.encoders import BYTE_LETTERS, TiktokenEncoder, choose_encoder
 from samestep.data.tokenizers.fingerprint import GPT2_FINGERPRINT
+from samestep.data.tokenizers.tiktoken_internals import parts_of
 from samestep.data.tokenizers.tokenizer import Tokenizer
 from samestep.errors import InputError, first_line
 
@@ -87,7 +88,7 @@ def tiktoken_tokenizer(encoding_name: str) -> Tokenizer:
         ) from None
 
     # tiktoken's own manual reads these three attributes to extend an encoding.
-    pattern, ranks, special = encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens
+    pattern, ranks, special = parts_of(encoding)
     built = Tokenizer.built(name, _backend(pattern, ranks, special), _ROLES if END_OF_TEXT in special else {})
     return replace(built, encoder=TiktokenEncoder(pattern, ranks))
 
