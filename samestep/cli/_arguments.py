@@ -42,8 +42,10 @@ def recipe_and_overrides(args: argparse.Namespace) -> tuple[str | None, list[str
     words: list[str] = args.words
     recipe, overrides = (words[0], words[1:]) if names_recipe(words) else (None, words)
     if trial := sweep_trial():  # or it would resume the trial before it, or be refused by that one
-        folder = f"{load_recipe(recipe, overrides).run_dir.rstrip('/')}/{trial}"
-        overrides = [*overrides, f"run_dir={json.dumps(folder, ensure_ascii=False)}"]
+        tree = load_recipe(recipe, overrides).model_dump()
+        places = {"run_dir": tree["run_dir"], "checkpoint.mirror": tree["checkpoint"].get("mirror")}
+        own = {key: f"{place.rstrip('/')}/{trial}" for key, place in places.items() if place}
+        overrides = [*overrides, *(f"{key}={json.dumps(own[key], ensure_ascii=False)}" for key in own)]
     return recipe, overrides
 
 
