@@ -14,7 +14,7 @@ from dataclasses import astuple
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import estimates, instructions, scaling, step, time_to_loss
+from benchmarks import estimates, instructions, scaling, step, storage, time_to_loss
 from benchmarks.harness import Row, python
 
 # This process loads no model, since a child's peak memory counts its parent's at the moment it starts.
@@ -57,6 +57,7 @@ def _parts(checkout: Path | None, repeats: int) -> dict[str, tuple[str | None, C
         "prepare": (c4, lambda file: _prepare(file, repeats)),
         "hellaswag": ("hellaswag_val_200.jsonl", lambda file: _hellaswag(file, repeats)),
         "scaling": (None, lambda _: scaling.measure(repeats)),
+        "storage": (None, lambda _: storage.measure(repeats)),
         "estimates": (None, lambda _: estimates.measure()),
         "layouts": (None, lambda _: estimates.measure_layouts()),
     }

@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,7 +20,7 @@ REQUESTS_AT_ONCE = 64
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 # What each back end calls the field that changes with an object's content.
-_VERSIONS = ("ETag", "generation", "blob_id", "xet_hash", "mtime")
+_VERSIONS = ("ETag", "generation", "blob_id", "mtime")
 # A store that has never answered is more likely misnamed than down.
 _FIRST_CONTACT_SECONDS = 10
 _SECONDS_BETWEEN_WARNINGS = 60
@@ -65,7 +66,13 @@ class Store:
         self._answered = False
         self._failing_since = math.inf
         self._warned_at = -math.inf
-        self._fs = _file_system(self._scheme, key)
+        try:
+            self._fs = (
+                _HubCommit(self.root) if self._scheme == "hf" else _client(self._scheme, _surroundings())
+            )
+        except ImportError:
+            install = f"pip install 'samestep[{_EXTRAS[self._scheme]}]'"
+            raise InputError(f"{key}: {self._scheme}:// needs an extra. Run: {install}") from None
 
     def url(self, path: str) -> str:
         return path if self.is_local else f"{self._scheme}://{path}"
@@ -158,20 +165,62 @@ class Store:
             warn(f"{self.url(path)}: {first_line(error).rstrip('.')}. Trying again.")
 
 
-def _file_system(scheme: str, key: str) -> Any:
+class _HubCommit:
+    """A Hub repository as it was when first asked about, with the calls that `Store` makes of a file system.
+
+    A commit cannot change, which spares a request, and the Hub's rate limit, after each read.
+    """
+
+    def __init__(self, root: str) -> None:
+        from huggingface_hub import HfFileSystem
+
+        self._root, self._fs = root, HfFileSystem(skip_instance_cache=True)
+
+    def find(self, path: str, detail: bool) -> dict[str, Any]:
+        given, pinned = self._roots
+        found = self._fs.find(self._pinned(path), detail=detail)
+        return {given + name.removeprefix(pinned): info for name, info in dict(found).items()}
+
+    def info(self, path: str, refresh: bool) -> dict[str, Any]:
+        return self._fs.info(self._pinned(path))
+
+    def cat_file(self, path: str, **span: int) -> bytes:
+        return self._fs.cat_file(self._pinned(path), cache_type="none", **span)  # it would read 5 MB ahead
+
+    def get_file(self, path: str, target: str) -> None:
+        self._fs.get_file(self._pinned(path), target)
+
+    def _pinned(self, path: str) -> str:
+        given, pinned = self._roots
+        return pinned + path.removeprefix(given)
+
+    @cached_property
+    def _roots(self) -> tuple[str, str]:
+        """The repository as the URL names it, and at its commit."""
+        from huggingface_hub import HfApi
+
+        place: Any = self._fs.resolve_path(self._root)
+        if not hasattr(place, "repo_id"):
+            raise PermissionError("samestep reads the Hub's repositories, and not its buckets")
+        commit = HfApi().repo_info(place.repo_id, revision=place.revision, repo_type=place.repo_type).sha
+        given = self._root.removesuffix(place.path_in_repo).rstrip("/")
+        return given, f"{given.partition('@')[0]}@{commit}"
+
+
+def _surroundings() -> int:
+    return hash((os.getpid(), *os.environ.items()))
+
+
+@lru_cache(maxsize=4)
+def _client(scheme: str, surroundings: int) -> Any:
+    """One for each process and environment. fsspec's own cache would keep an outdated endpoint or key."""
     import fsspec
 
     options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
     if scheme == "s3":  # its default is ten connections
         theirs = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": REQUESTS_AT_ONCE} | theirs
-
-    try:
-        return fsspec.filesystem(scheme, **options)
-    except ImportError:
-        raise InputError(
-            f"{key}: {scheme}:// needs an extra. Run: pip install 'samestep[{_EXTRAS[scheme]}]'"
-        ) from None
+    return fsspec.filesystem(scheme, **options)
 
 
 def _entry(info: dict[str, Any]) -> Entry:
@@ -188,4 +237,5 @@ def _require_length(found: int, expected: int) -> None:
 def _may_pass(error: BaseException) -> bool:
     lasting = FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError
     is_full = getattr(error, "errno", None) in NO_ROOM
-    return isinstance(error, Exception) and not isinstance(error, lasting) and not is_full
+    is_refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)  # by the Hub
+    return isinstance(error, Exception) and not (isinstance(error, lasting) or is_full or is_refused)
