@@ -1,13 +1,4 @@
-"""A copy of a run's checkpoints in a bucket or on another disk, from which an empty machine resumes.
-
-    mirror.json                             the run's id, and which checkpoints are whole and current
-    run.json, metrics.jsonl, samples.jsonl  they reach at least as far as every listed checkpoint
-    checkpoints/step-00000100/              as in the run folder
-
-Only what `mirror.json` lists counts. It is replaced in one go, after the files that it names are there and
-before those that it drops are deleted. A checkpoint is known by its index's checksum, and not by its step,
-which a rollback uses again.
-"""
+"""Keeping a copy of a run in a bucket or on another disk, and resuming from it on an empty machine."""
 
 import json
 import os
@@ -15,46 +6,21 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, ValidationError
-
-from samestep.checkpoint.reading import INDEX, Checkpoint, Damaged, checkpoint_folders, folder_name
+from samestep.checkpoint.mirror_folder import KEY, RECORDS, Catalog, MirrorFolder, digest_of, step_of
+from samestep.checkpoint.reading import Checkpoint, Damaged, checkpoint_folders, folder_name
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.config.urls import MIRROR_SCHEMES, require_usable_url
 from samestep.console import say, warn
-from samestep.data.storage import Missing, StorageError, Store, Unreachable
+from samestep.data.storage import Missing, StorageError, Unreachable
 from samestep.errors import InputError, first_line
 from samestep.files import remove, write_json
 
-CATALOG = "mirror.json"
-
-_KEY = "checkpoint.mirror"
-_FILES_AT_ONCE = 4
 _SECONDS_BETWEEN_TRIES = 30
 _CLOSING_SECONDS = 3600
 _HURRIED_SECONDS = 20  # a launcher kills the run 30 s after a signal
-
-
-class _Listed(BaseModel):
-    folder: Annotated[str, Field(pattern=r"^step-\d+(-[0-9a-f]+)?$")]
-    xxh3: str
-
-
-class _Catalog(BaseModel):
-    format_version: Literal[1] = 1
-    run_id: str | None = None
-    checkpoints: dict[int, _Listed] = {}
-    abandoned: set[str] = set()  # so that a disk which still holds one does not bring it back
-
-    def without(self, abandoned: set[str]) -> "_Catalog":
-        kept = {step: listed for step, listed in self.checkpoints.items() if listed.xxh3 not in abandoned}
-        return _Catalog(run_id=self.run_id, checkpoints=kept, abandoned=self.abandoned | abandoned)
 
 
 @dataclass(frozen=True)
@@ -69,17 +35,15 @@ class Mirror:
     """For the main process. Once `restore` has returned, no method raises for the mirror's sake."""
 
     def __init__(self, url: str, run: RunFolder) -> None:
-        require_usable_url(url, _KEY, MIRROR_SCHEMES)
-        self._url, self._run, self._store = url, run, Store(url, _KEY)
+        self._url, self._run, self._remote = url, run, MirrorFolder(url)
         self._scratch = run.path / ".mirror"
         self._abandoned_file = run.path / ".mirror-abandoned.json"
-        self._record_names = [path.name for path in (run.record_file, run.metrics_file, run.samples_file)]
 
         self._changed = threading.Condition()
         self._seen: dict[str, int] = {}  # the step of each checkpoint that the run folder has held
         self._abandoned: set[str] = set()
         self._waiting: _Push | None = None
-        self._is_due = self._is_closing = self._is_closed = self._is_behind = False
+        self._is_due = self._is_closing = self._is_behind = False
         self._thread: threading.Thread | None = None
 
     def check(self, forked_from: str | None = None) -> None:
@@ -87,22 +51,17 @@ class Mirror:
 
         `forked_from` is `fork.run`. It tells a new fork from the parent whose mirror it inherited.
         """
-        there, here = Path(self._store.root).resolve(), self._run.path.resolve()
-        if self._store.is_local and (there.is_relative_to(here) or here.is_relative_to(there)):
-            raise InputError(f"{_KEY}: {self._url} overlaps run_dir. Choose a folder on another disk.")
+        if self._remote.overlaps(self._run.path):
+            raise InputError(f"{KEY}: {self._url} overlaps run_dir. Choose a folder on another disk.")
 
         try:
-            catalog = self._catalog()
-            if not self._store.entry(self._at(CATALOG)):
-                self._commit(catalog)
-            elif forked_from and catalog.checkpoints and not self._run.record_file.exists():
-                record = json.loads(self._store.read(self._at(self._run.record_file.name)))
-                if (record["recipe"].get("fork") or {}).get("run") != forked_from:
-                    raise self._another_run()
+            is_new_fork = self._catalog().checkpoints and forked_from and not self._run.record_file.exists()
+            if is_new_fork and (self._remote.recipe().get("fork") or {}).get("run") != forked_from:
+                raise self._another_run()
         except Unreachable:
             return
         except StorageError as error:
-            raise InputError(f"{_KEY}: {error} Check the URL and the credentials.") from None
+            raise InputError(f"{KEY}: {error} Check the URL and the credentials.") from None
 
     def restore(self) -> int | None:
         """Fetch the newest whole checkpoint, if the run folder has none as new, and return its step.
@@ -118,14 +77,14 @@ class Mirror:
         except StorageError as error:
             if not self._drop_abandoned():
                 raise InputError(
-                    f"{_KEY}: {error} It may hold this run, so the run does not start from step 0. Run "
-                    f"again once it answers, or unset {_KEY}."
+                    f"{KEY}: {error} It may hold this run, so the run does not start from step 0. Run "
+                    f"again once it answers, or unset {KEY}."
                 ) from None
-            warn(f"{_KEY}: {error} The run goes on from its own folder.")
+            warn(f"{KEY}: {error} The run goes on from its own folder.")
             return None
         finally:
             remove(self._scratch)
-            self._seen |= {_digest(held): step for step, held in self._held().items()}
+            self._seen |= {digest_of(held): step for step, held in self._held().items()}
 
     def push(self, folder: Path) -> None:
         """Copy the run's newest checkpoint, with run.json and the journals, in the background."""
@@ -134,13 +93,13 @@ class Mirror:
             push = self._pinned(newest)
         except (OSError, InputError) as error:
             self._is_behind = True
-            warn(f"{_KEY}: {folder} is not copied ({first_line(error)}).")
+            warn(f"{KEY}: {folder} is not copied ({first_line(error)}).")
             return
 
         with self._changed:
-            self._seen[_digest(newest)] = _step(newest)
-            self._abandoned.discard(_digest(newest))
-            self._abandon_after(_step(newest))
+            self._seen[digest_of(newest)] = step_of(newest)
+            self._abandoned.discard(digest_of(newest))
+            self._abandon_after(step_of(newest))
             overtaken, self._waiting = self._waiting, push
             self._wake()
         if overtaken:
@@ -164,11 +123,11 @@ class Mirror:
             if self._thread:
                 self._thread.join(_CLOSING_SECONDS if wait else _HURRIED_SECONDS)
         finally:
-            self._is_closed = True
+            self._remote.is_closed = True
             shutil.rmtree(self._scratch, ignore_errors=True)
 
         if is_behind := self._is_behind or bool(self._thread and self._thread.is_alive()):
-            warn(f"{_KEY}: {self._url} is behind {self._run.path}. The same command brings it up to date.")
+            warn(f"{KEY}: {self._url} is behind {self._run.path}. The same command brings it up to date.")
         return not is_behind
 
     # Restoring
@@ -185,7 +144,7 @@ class Mirror:
         newest = next(filter(None, (self._fetched(catalog, step) for step in newer)), None)
         if not newest and not held:
             raise InputError(
-                f"{_KEY}: {self._url} has no whole checkpoint left. Restore one from a copy, or empty it "
+                f"{KEY}: {self._url} has no whole checkpoint left. Restore one from a copy, or empty it "
                 "to train from the start."
             )
         if not newest:
@@ -195,17 +154,17 @@ class Mirror:
         needed = [
             self._fetched(catalog, step)
             for step in _needed_steps(newest) & catalog.checkpoints.keys()
-            if step not in held or _digest(held[step]) != catalog.checkpoints[step].xxh3
+            if step not in held or digest_of(held[step]) != catalog.checkpoints[step].xxh3
         ]
         self._install([*filter(None, needed), newest])
-        self._note_abandoned(catalog.checkpoints[step].xxh3 for step in newer if step > _step(newest))
-        say(f"Fetched step {_step(newest)} from {self._url}.")
-        return _step(newest)
+        self._note_abandoned(catalog.checkpoints[step].xxh3 for step in newer if step > step_of(newest))
+        say(f"Fetched step {step_of(newest)} from {self._url}.")
+        return step_of(newest)
 
     def _drop_abandoned(self) -> dict[int, Checkpoint]:
         """Finish a rollback that was cut short, or made on another machine. Returns what is left."""
         for held in self._held().values():
-            if _digest(held) in self._abandoned:
+            if digest_of(held) in self._abandoned:
                 remove(held.path)
         return self._held()
 
@@ -215,38 +174,20 @@ class Mirror:
         is_used = any(path.exists() for path in (run.model, run.metrics_file, run.samples_file))
         return is_used and not run.record_file.exists() and not self._held()
 
-    def _fetched(self, catalog: _Catalog, step: int) -> Checkpoint | None:
+    def _fetched(self, catalog: Catalog, step: int) -> Checkpoint | None:
         """In the scratch folder, unless it is damaged."""
-        listed, folder = catalog.checkpoints[step], self._scratch / folder_name(step)
-        source = self._at("checkpoints", listed.folder)
-        there = self._store.find(source)
-
-        def fetch(name: str) -> None:
-            if entry := there.get(f"{source}/{name}"):
-                self._store.download(f"{source}/{name}", folder / name, entry.size)
-
         try:
-            fetch(INDEX)
-            checkpoint = Checkpoint.open(folder)
-            with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-                list(pool.map(fetch, checkpoint.index["files"]))
-            damage = checkpoint.damage() if _digest(checkpoint) == listed.xxh3 else f"{INDEX} is another's"
+            return self._remote.download(catalog.checkpoints[step], self._scratch / folder_name(step))
         except Damaged as error:
-            damage = str(error)
-
-        if damage:
-            warn(f"{self._store.url(source)} is damaged ({damage}), and is passed over.")
-            remove(folder)
-        return None if damage else checkpoint
+            warn(f"{KEY}: step {step} in {self._url} is damaged ({error}), and is passed over.")
+            remove(self._scratch / folder_name(step))
+            return None
 
     def _install(self, checkpoints: list[Checkpoint]) -> None:
         """The newest comes last, so that a start after a kill fetches all of it again."""
-        for name in self._record_names:
-            if entry := self._store.entry(self._at(name)):
-                self._store.download(self._at(name), self._scratch / name, entry.size)
-
+        self._remote.download_records(self._scratch)
         remove(self._run.model)  # of an earlier end, which the fetched run.json would pass off as the last
-        for name in self._record_names:
+        for name in RECORDS:
             if (self._scratch / name).exists():
                 (self._scratch / name).replace(self._run.path / name)
 
@@ -260,7 +201,7 @@ class Mirror:
     def _pinned(self, newest: Checkpoint) -> _Push:
         self._scratch.mkdir(exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        for name in self._record_names:
+        for name in RECORDS:
             if (self._run.path / name).exists():
                 shutil.copyfile(self._run.path / name, folder / name)
 
@@ -289,7 +230,7 @@ class Mirror:
 
     def _work(self) -> None:
         push: _Push | None = None
-        while not self._is_closed:
+        while not self._remote.is_closed:
             with self._changed:
                 pause = _SECONDS_BETWEEN_TRIES if self._is_behind else None
                 self._changed.wait_for(lambda: self._is_due or self._is_closing, pause)
@@ -302,13 +243,13 @@ class Mirror:
             try:
                 self._sync(push)
             except Exception as error:  # whatever it is, training goes on
-                if not self._is_behind and not self._is_closed:
-                    warn(f"{_KEY}: {first_line(error)} Training goes on, and the copy is tried again.")
+                if not self._is_behind and not self._remote.is_closed:
+                    warn(f"{KEY}: {first_line(error)} Training goes on, and the copy is tried again.")
                 self._is_behind = True
                 continue
 
             if self._is_behind:
-                say(f"{_KEY}: {self._url} has caught up.")
+                say(f"{KEY}: {self._url} has caught up.")
             if push:
                 shutil.rmtree(push.folder, ignore_errors=True)
             push, self._is_behind = None, False
@@ -317,98 +258,51 @@ class Mirror:
         # The abandoned go first: the journals that follow no longer lead to them.
         found = self._catalog()
         catalog = found.without(self._abandoned)
-        if catalog != found or not found.checkpoints:
+        if catalog != found:
             self._commit(catalog)
-        if not push or _digest(newest := push.checkpoints[0]) in self._abandoned:
+        if not push or digest_of(newest := push.checkpoints[0]) in self._abandoned:
             return
-        if (furthest := max(catalog.checkpoints, default=0)) > _step(newest):
+        if (furthest := max(catalog.checkpoints, default=0)) > step_of(newest):
             raise StorageError(
                 f"{self._url} holds step {furthest}, and is left alone until the run is there."
             )
 
-        self._delete_unlisted(catalog)
-        self._upload(newest, catalog)
+        self._remote.delete_unlisted(catalog)
+        self._remote.upload(newest, catalog)
         for needed in push.checkpoints[1:]:
             with suppress(Damaged):
-                self._upload(needed, catalog)
-        for name in self._record_names:
-            if (push.folder / name).exists():
-                self._store.upload(push.folder / name, self._at(name))
+                self._remote.upload(needed, catalog)
+        self._remote.upload_records(push.folder)
 
         kept = _kept_steps(newest, catalog.checkpoints) | checkpoint_folders(self._run.checkpoints).keys()
         catalog.checkpoints = {step: listed for step, listed in catalog.checkpoints.items() if step in kept}
         catalog.run_id = self._run.record()["run_id"]
         self._commit(catalog)
-        self._delete_unlisted(catalog)
+        self._remote.delete_unlisted(catalog)
 
-        # Those that an outage passed over. They are not pinned, so one may be rotated away meanwhile.
+        self._catch_up(catalog, step_of(newest))
+
+    def _catch_up(self, catalog: Catalog, newest: int) -> None:
+        """Copy what an outage or a slow link passed over. It is not pinned, so it may vanish meanwhile."""
         for step, folder in checkpoint_folders(self._run.checkpoints).items():
-            if step < _step(newest) and step not in catalog.checkpoints:
-                with suppress(Damaged, Missing, FileNotFoundError):
-                    self._upload(older := Checkpoint.open(folder), catalog)
-                    if Checkpoint.open(folder) == older:
-                        self._commit(catalog)
-                        continue
-                catalog.checkpoints.pop(step, None)
+            if step < newest and step not in catalog.checkpoints:
+                try:
+                    self._remote.upload(Checkpoint.open(folder), catalog)
+                except (Damaged, Missing, FileNotFoundError):
+                    continue
+                self._commit(catalog)
 
-    def _upload(self, checkpoint: Checkpoint, catalog: _Catalog) -> None:
-        """Copy a checkpoint, and enter it in `catalog`, which is yet to be committed."""
-        step, digest = _step(checkpoint), _digest(checkpoint)
-        listed = catalog.checkpoints.get(step)
-        if listed and listed.xxh3 == digest:
-            return
-        if damage := checkpoint.damage():
-            raise Damaged(f"{checkpoint.path.name} is damaged ({damage}).")
+    # Both
 
-        # One that is listed stays whole until its successor is.
-        folder = f"{folder_name(step)}-{digest[:8]}" if listed else folder_name(step)
-
-        def send(name: str) -> None:
-            self._require_open()
-            self._store.upload(checkpoint.path / name, self._at("checkpoints", folder, name))
-
-        # Its threads, unlike an executor's, do not hold up the exit of a run that cannot wait.
-        with ThreadPool(_FILES_AT_ONCE) as pool:
-            pool.map(send, checkpoint.index["files"], chunksize=1)
-        send(INDEX)
-        catalog.checkpoints[step] = _Listed(folder=folder, xxh3=digest)
-        catalog.abandoned = (catalog.abandoned | {listed.xxh3} if listed else catalog.abandoned) - {digest}
-
-    def _delete_unlisted(self, catalog: _Catalog) -> None:
-        parent = self._at("checkpoints")
-        folders = {name.removeprefix(f"{parent}/").partition("/")[0] for name in self._store.find(parent)}
-        for folder in folders - {listed.folder for listed in catalog.checkpoints.values()}:
-            self._require_open()
-            if folder.startswith("step-"):
-                self._store.remove(f"{parent}/{folder}/{INDEX}")  # so that no rest of it looks whole
-                self._store.remove(f"{parent}/{folder}")
-
-    # The catalog
-
-    def _catalog(self) -> _Catalog:
-        """As the mirror has it now. Refuses another run's, and a folder that is no mirror."""
-        try:
-            catalog = _Catalog.model_validate_json(self._store.read(self._at(CATALOG)))
-        except ValidationError:
-            raise InputError(
-                f"{_KEY}: {self._store.url(self._at(CATALOG))} is damaged, or needs a newer samestep."
-            ) from None
-        except Missing:
-            if any(self._store.find(self._at(name)) for name in [*self._record_names, "checkpoints"]):
-                raise InputError(
-                    f"{_KEY}: {self._url} holds a run's files but no {CATALOG}. Choose an empty folder."
-                ) from None
-            return _Catalog()
-
+    def _catalog(self) -> Catalog:
+        """Refuses another run's."""
+        catalog = self._remote.catalog()
         if catalog.checkpoints and self._run_id() not in (None, catalog.run_id):
             raise self._another_run()
         return catalog
 
-    def _commit(self, catalog: _Catalog) -> None:
-        self._require_open()
-        with tempfile.TemporaryDirectory() as scratch:
-            (file := Path(scratch, CATALOG)).write_text(catalog.without(self._abandoned).model_dump_json())
-            self._store.upload(file, self._at(CATALOG))
+    def _commit(self, catalog: Catalog) -> None:
+        self._remote.commit(catalog.without(self._abandoned))
 
     def _run_id(self) -> str | None:
         if self._run.record_file.exists():
@@ -423,24 +317,8 @@ class Mirror:
                 held[step] = Checkpoint.open(folder)
         return held
 
-    def _require_open(self) -> None:
-        """Another job may have the run by now."""
-        if self._is_closed:
-            raise StorageError("the run has ended.")
-
     def _another_run(self) -> InputError:
-        return InputError(f"{_KEY}: {self._url} holds another run. Give each run a mirror of its own.")
-
-    def _at(self, *names: str) -> str:
-        return "/".join([self._store.root, *names])
-
-
-def _digest(checkpoint: Checkpoint) -> str:
-    return checkpoint.index["xxh3"]
-
-
-def _step(checkpoint: Checkpoint) -> int:
-    return checkpoint.state["progress"]["step"]
+        return InputError(f"{KEY}: {self._url} holds another run. Give each run a mirror of its own.")
 
 
 def _needed_steps(checkpoint: Checkpoint) -> set[int]:

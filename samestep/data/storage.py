@@ -10,8 +10,6 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
-
 from samestep.console import warn
 from samestep.errors import InputError, first_line
 from samestep.files import NO_ROOM, is_url, replacing, user_path
@@ -130,6 +128,8 @@ class Store:
                 self._retried(name, lambda name=name: self._fs.rm_file(name))  # type: ignore[misc]
 
     def _retried(self, path: str, request: Callable[[], Result]) -> Result:
+        from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
+
         began = time.monotonic()
         patience = self._patience if self._answered else min(self._patience, _FIRST_CONTACT_SECONDS)
 
@@ -142,7 +142,7 @@ class Store:
             retry=retry_if_exception(_may_pass),
             wait=wait_random_exponential(0.1, max=5),
             stop=gives_up,
-            before_sleep=lambda state: self._warn(path, state),
+            before_sleep=lambda state: self._warn(path, state.outcome and state.outcome.exception()),
             reraise=True,
         )
         try:
@@ -158,8 +158,7 @@ class Store:
         self._answered, self._failing_since = True, math.inf
         return result
 
-    def _warn(self, path: str, state: RetryCallState) -> None:
-        error = state.outcome and state.outcome.exception()
+    def _warn(self, path: str, error: BaseException | None) -> None:
         if error and time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
             self._warned_at = time.monotonic()
             warn(f"{self.url(path)}: {first_line(error).rstrip('.')}. Trying again.")

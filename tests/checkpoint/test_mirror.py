@@ -270,7 +270,7 @@ def test_the_mirror_can_be_resumed_from_after_each_of_its_writes(machine, url, t
         return run
 
     with monkeypatch.context() as patch:
-        patch.setattr(mirroring, "_FILES_AT_ONCE", 1)
+        patch.setattr("samestep.checkpoint.mirror_folder._FILES_AT_ONCE", 1)
         for name in ("upload", "remove"):
             patch.setattr(Store, name, watched(getattr(Store, name)))
         machine("a").save(1, "again", keep=1).end()
