@@ -325,7 +325,7 @@ def _needed_steps(checkpoint: Checkpoint) -> set[int]:
     """Of the other checkpoints that a run which resumes from this one may turn to."""
     progress = checkpoint.state["progress"]
     named = {progress.get("best_step"), (progress.get("guard") or {}).get("healthy_step")}
-    return named - {None, progress["step"]}
+    return {step for step in named if step is not None and step != progress["step"]}
 
 
 def _kept_steps(newest: Checkpoint, steps: Iterable[int]) -> set[int]:

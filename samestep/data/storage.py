@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -65,7 +65,7 @@ class Store:
         self._failing_since = math.inf
         self._warned_at = -math.inf
         try:
-            self._fs = (
+            self._fs: Any = (
                 _HubCommit(self.root) if self._scheme == "hf" else _client(self._scheme, _surroundings())
             )
         except ImportError:
@@ -125,7 +125,7 @@ class Store:
                 self._retried(path, lambda: shutil.rmtree(path))
             # One at a time, since fsspec's `rm` takes a name for a glob.
             for name in self.find(path):
-                self._retried(name, lambda name=name: self._fs.rm_file(name))  # type: ignore[misc]
+                self._retried(name, partial(self._fs.rm_file, name))
 
     def _retried(self, path: str, request: Callable[[], Result]) -> Result:
         from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
@@ -142,7 +142,7 @@ class Store:
             retry=retry_if_exception(_may_pass),
             wait=wait_random_exponential(0.1, max=5),
             stop=gives_up,
-            before_sleep=lambda state: self._warn(path, state.outcome and state.outcome.exception()),
+            before_sleep=lambda state: self._warn(path, state.outcome.exception() if state.outcome else None),
             reraise=True,
         )
         try:
@@ -177,8 +177,8 @@ class _HubCommit:
 
     def find(self, path: str, detail: bool) -> dict[str, Any]:
         given, pinned = self._roots
-        found = self._fs.find(self._pinned(path), detail=detail)
-        return {given + name.removeprefix(pinned): info for name, info in dict(found).items()}
+        found: Any = self._fs.find(self._pinned(path), detail=detail)
+        return {given + name.removeprefix(pinned): info for name, info in found.items()}
 
     def info(self, path: str, refresh: bool) -> dict[str, Any]:
         return self._fs.info(self._pinned(path))

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
 from samestep.data.fingerprints import fingerprint_of
-from samestep.data.remote import File
 from samestep.data.rows import IGNORE, Ids, Rows
 from samestep.data.shards.shard import Shard
 from samestep.data.shards.streaming import copy_together
@@ -48,7 +48,7 @@ class Tokens:
             ]
         )
 
-    def shared_with(self, other: "Tokens") -> File | None:
+    def shared_with(self, other: "Tokens") -> Path | str | None:
         """A shard of which both hold some of the same tokens. A copy of a shard counts as that shard."""
         theirs = defaultdict(list)
         for stretch in other.stretches:
@@ -56,7 +56,7 @@ class Tokens:
 
         for ours in self.stretches:
             if any(ours.start < their.stop and their.start < ours.stop for their in theirs[ours.shard.hash]):
-                return ours.shard.path
+                return path if isinstance(path := ours.shard.path, Path) else str(path)
         return None
 
     def read(self, starts: Sequence[int], length: int) -> Ids:
