@@ -97,13 +97,14 @@ class _Outputs:
         self._key: Any = None  # found in the first call: later, the chunked loss may stand in for the logits
 
     def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        parts: dict[Any, Any]
         if isinstance(output, tuple | list):
             parts = dict(enumerate(output))
         elif isinstance(output, Tensor):
             parts = {"logits": output}
         else:
             parts = output if isinstance(output, dict) else getattr(output, "__dict__", {})
-        tensors: dict[Any, Tensor] = {key: part for key, part in parts.items() if isinstance(part, Tensor)}
+        tensors = {key: part for key, part in parts.items() if isinstance(part, Tensor)}
 
         if self._key is None:
             shape = next(given for given in [*args, *kwargs.values()] if isinstance(given, Tensor)).shape[:2]

@@ -83,7 +83,7 @@ def _parameters_on_meta() -> Iterator[None]:
     """Accelerate's `init_empty_weights` would untie the weights that a constructor ties by assignment."""
     blanks = WeakIdKeyDictionary()
 
-    def blank(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+    def blank(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
             return parameter
         return blanks.setdefault(parameter, nn.Parameter(parameter.to("meta"), parameter.requires_grad))

@@ -61,7 +61,7 @@ def standing_in(meta_model: PreTrainedModel) -> Iterator[None]:
 
 
 def zero(parameter: Tensor) -> None:
-    parameter.untyped_storage().fill_(0)
+    torch.empty(0).set_(parameter.untyped_storage()).zero_()  # a large matrix's rows overlap
 
 
 def _drawn(name: str, blank: nn.Parameter) -> Tensor:

@@ -180,6 +180,20 @@ def test_code_from_another_repository_is_carried_too(tmp_path, text):
     assert type(loaded.model).__name__ == "SharperLlama"
 
 
+def test_a_hub_models_code_is_read_at_its_revision(tmp_path, text, monkeypatch):
+    repository, commit = tmp_path / "hub/models--owner--name", "a" * 40
+    model = with_code(repository / "snapshots" / commit, PlainModel(PlainConfig()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    recipe = tuning(tmp_path, text, model__pretrained="owner/name", model__revision=commit, train__steps=1)
+    with pytest.raises(InputError, match="--trust-remote-code"):
+        train(recipe)
+    train(recipe, trust_remote_code=True)
+    assert curve(tmp_path / "run", "loss") == pytest.approx(plain_steps(WithLogits(model), recipe)["loss"])
+    assert (tmp_path / "run/model/parts.py").is_file()
+
+
 def test_code_that_fails_is_one_message(tmp_path, text):
     with_code(tmp_path / "base", PlainModel(PlainConfig()), "1 / 0")
     with pytest.raises(InputError, match=r"model\.pretrained: .* cannot be loaded: ZeroDivisionError"):
