@@ -1,5 +1,6 @@
 """The rate of a run whose shards lie in a bucket that answers 50 ms late, beside that of a local copy."""
 
+import os
 import statistics
 import tempfile
 from dataclasses import replace
@@ -10,9 +11,9 @@ from benchmarks.harness import Row, Run, alternate, samestep
 from benchmarks.step import SMALL
 
 DELAY_SECONDS = 0.05
-# Small shards, since moto reads a whole object to serve a range of it, on the cores that train.
+# Small shards, since moto reads a whole object to serve a range of it.
 _SHARDS, _SHARD_TOKENS = 64, 1 << 19
-# Each run starts with an empty cache, and is too short to fill it, so every step waits on the bucket.
+# Each run starts with an empty cache, and is too short to fill it, so every step asks the bucket for rows.
 _SHAPE = replace(SMALL, steps=12)
 
 
@@ -27,9 +28,12 @@ def measure(repeats: int) -> list[Row]:
             np.save(Path(scratch, f"train_{number:06d}.npy"), ids)
         places = {"local": scratch, "bucket": bucket.upload(scratch, "shards")}
         bucket.proxy.delay = DELAY_SECONDS
+        threads = str(max(1, (os.cpu_count() or 1) - 1))  # a real bucket takes none of the run's cores
 
         def run(place: str, out: Path) -> Run:
-            with mock.patch.dict("os.environ", SAMESTEP_CACHE=str(out.with_name("cache"))):
+            with mock.patch.dict(
+                os.environ, SAMESTEP_CACHE=str(out.with_name("cache")), OMP_NUM_THREADS=threads
+            ):
                 return samestep(_SHAPE.recipe(Path()), out, {"data.train": place, "train.compile": False})
 
         contenders = {name: {"eager": lambda out, at=at: run(at, out)} for name, at in places.items()}
