@@ -34,8 +34,6 @@ def plain_steps(model, recipe, loss_of=cross_entropy, optimizer=None, settings_o
     """Train `model` in place, and return the loss, gradient norm and rate of each step."""
     recipe = load_recipe(recipe)
     optim, steps, floor = recipe.optim, recipe.train.steps, recipe.schedule.min_lr_ratio
-    count = recipe.rows_per_step
-    rows = list(inspect(recipe, rows=count * steps))
 
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     groups = [
@@ -50,7 +48,7 @@ def plain_steps(model, recipe, loss_of=cross_entropy, optimizer=None, settings_o
 
     found = {"loss": [], "grad_norm": [], "lr": []}
     for step in range(steps):
-        loss = loss_of(model, rows[step * count : (step + 1) * count])
+        loss = loss_of(model, list(inspect(recipe, step=step + 1)))
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), optim.clip)
 

@@ -29,7 +29,7 @@ def private_names(tree):
                 names = [*module.split("."), *(alias.name for alias in aliases)]
             case _:
                 names = []
-        public = {"_asdict", "_fields", "_replace", "_exit", *own}  # a named tuple's, and os._exit
+        public = {"_asdict", "_fields", "_replace", "_exit", "_current_frames", *own}  # documented by Python
         yield from (n for n in names if n.startswith("_") and not n.endswith("__") and n not in public)
 
 

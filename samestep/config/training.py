@@ -196,7 +196,11 @@ class Checkpoint(Section):
     """Also save after each step that ends an epoch."""
     keep: Whole = 2
     """How many of the newest checkpoints are kept; 0 keeps all."""
+    keep_every: Count | None = None
+    """Also save at each multiple of this step, and keep those for good, as to fork from."""
     keep_best: bool = False
     """Also save and keep the checkpoint with the lowest validation loss."""
+    mirror: str | None = None
+    """A URL or folder that each checkpoint is copied to, and that an empty machine resumes from."""
     background: bool | Literal["auto"] = "auto"
     """Write while training goes on, from a copy in host memory. `auto` does so on a GPU, if that fits."""

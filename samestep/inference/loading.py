@@ -64,7 +64,7 @@ def load(
     scorer = LocalScorer(model, dtype)
     run = RunFolder(user_path(name))
     if run.record_file.is_file() and not (recipe := run.recipe()).model.pretrained:
-        scorer.context = recipe.data.seq_len  # as during the run: later positions were never trained
+        scorer.context = recipe.longest_seq_len  # as during the run: later positions were never trained
     return Loaded(model, found, scorer)
 
 

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from samestep.checkpoint.casting import stored_dtype
 from samestep.config import Overrides, RecipeLike, load_recipe
-from samestep.console import warn
+from samestep.console import counted, warn
+from samestep.data.phases import Phase
 from samestep.evaluation.own import Evals
 from samestep.model.anatomy import count_parameters, count_trained, stored_tensors
 from samestep.objectives.base import Objective
@@ -40,6 +42,8 @@ class Plan:
     summary: list[tuple[str, str]]
     # One pushed model, the total at the end and the peak on the way; empty without `hub.repo_id`.
     hub: dict[str, int] = field(default_factory=dict)
+    # Each one's start, steps, tokens, sizes, memory and passes over each source. `memory` is the largest's.
+    phases: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def fits(self) -> bool:
@@ -55,6 +59,9 @@ class Plan:
             "fits" if self.fits else "does not fit: shard the model, or set train.activation_checkpointing"
         )
         memory = f"{_sizes(self.memory)}\nof {_size(self.device_memory)} on each device, so it {verdict}"
+        for number, phase in enumerate(self.phases if len(self.phases) > 1 else [], start=1):
+            size, at_once = _size(phase["memory"]["total"]), counted(phase["micro_batch_size"], "row")
+            memory += f"\nphase {number}: {size}, with {at_once} at a time"
         rows = [*self.summary, ("memory", memory), ("disk", _sizes(self.disk))]
         if self.hub:
             rows.append(("hub", ", ".join(f"{name} {_hub_size(size)}" for name, size in self.hub.items())))
@@ -95,22 +102,38 @@ def plan(
         sharers = launch.processes if launch.device_type == "cpu" else 1
         capacity = capacity_of(torch.device(launch.device_type)) // sharers
 
+    phases = [_phase(job, phase, capacity) for phase in job.phases]
     batching = job.memory_model().fitting_batching(capacity)
-    memory = job.memory_model().estimate(batching)
     return Plan(
         steps=job.steps,
-        epochs=job.epochs_after(job.steps),
+        epochs=job.phases.epochs_after(job.steps),
         parameters=count_parameters(job.spec.meta_model),
         trained_parameters=count_trained(job.spec.meta_model),
         layout=launch.name,
         processes=launch.processes,
         micro_batch_size=batching.rows,
-        memory=vars(memory) | {"total": memory.total},
+        memory=max((phase["memory"] for phase in phases), key=lambda memory: memory["total"]),
         device_memory=capacity,
         disk=_disk(job),
         summary=summarise(job, batching, job.fast_paths),
         hub=_hub(job) if chosen.hub.repo_id else {},
+        phases=phases,
     )
+
+
+def _phase(job: Job, phase: Phase, capacity: int) -> dict[str, Any]:
+    model = job.memory_model(phase.start)
+    memory = model.estimate(batching := model.fitting_batching(capacity))
+    return {
+        "start": phase.start,
+        "steps": phase.steps,
+        "tokens": phase.tokens,
+        "seq_len": phase.recipe.data.seq_len,
+        "batch_tokens": phase.recipe.train.batch_tokens,
+        "micro_batch_size": batching.rows,
+        "memory": vars(memory) | {"total": memory.total},
+        "passes": job.phases.passes(phase),
+    }
 
 
 def _disk(job: Job) -> dict[str, int]:
@@ -119,10 +142,11 @@ def _disk(job: Job) -> dict[str, int]:
     model = 4 * count_parameters(meta_model)
 
     written = math.ceil(job.steps / (settings.every or job.steps)) + settings.every_epoch * int(
-        job.epochs_after(job.steps)
+        job.phases.epochs_after(job.steps)
     )
     if settings.keep:  # the oldest goes only once the new one is whole
         written = settings.keep + 1 if settings.every_minutes else min(written, settings.keep + 1)
+    written += job.steps // settings.keep_every if settings.keep_every else 0
     return {
         "checkpoint": checkpoint,
         "model": model,
@@ -147,8 +171,11 @@ def _hub(job: Job) -> dict[str, int]:
     adapter = 4 * count_trained(spec.meta_model) if recipe.tuning.method == "lora" else 0
 
     saved = {*range(0, job.steps, saving.every or job.steps)[1:], job.steps}
+    saved |= {*range(0, job.steps, saving.keep_every or job.steps)[1:]}
     if saving.every_epoch:
-        saved |= {s for s in range(1, job.steps) if int(job.epochs_after(s)) > job.epochs_after(s - 1)}
+        saved |= {
+            s for s in range(1, job.steps) if int(job.phases.epochs_after(s)) > job.phases.epochs_after(s - 1)
+        }
     return storage(recipe, saved, model + adapter, sum(map(len, job.corpus.tokenizer.files.values())))
 
 

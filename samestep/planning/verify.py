@@ -32,7 +32,8 @@ from samestep.training.agreement import agreed_batching
 from samestep.training.fast_paths import FastPaths
 from samestep.training.guard import Guard
 from samestep.training.job import Job, open_job
-from samestep.training.metrics import Outcome, Progress
+from samestep.training.metrics import Outcome
+from samestep.training.progress import Progress
 from samestep.training.stops import Stops, explaining
 from samestep.training.stream import StepRows, Stream
 from samestep.training.trainer import OnStep, Trainer
@@ -107,14 +108,20 @@ def verify(
     """
     if steps < 1:
         raise InputError(f"--steps: should be 1 or more, not {steps}.")
-    chosen = load_recipe(load_recipe(recipe, overrides), {"tuning.dropout": 0, "schedule.warmup_steps": 0})
+    chosen = load_recipe(
+        load_recipe(recipe, overrides),
+        {"tuning.dropout": 0, "schedule.warmup_steps": 0, "guard.spikes": "off"},
+    )
     job = open_job(chosen, read_launch(chosen), objective, optimizer, evals, on_step, trust_remote_code)
     job = _deterministic(job)
     job.spec.open_weights()
 
     with explaining(), joined(job.launch) as world:
         batching = agreed_batching(job.memory_model(), world, {})
-        job = replace(job, fast_paths=job.fast_paths.checked(job.spec, job.launch, world, batching.rows))
+        job = replace(
+            job,
+            fast_paths=job.fast_paths.checked(job.spec, job.launch, world, batching.rows, batching.seq_len),
+        )
         say(f"Taking {counted(steps, 'step')} under {job.launch}, and then twice on one process.")
         found = _trace(job, world, batching, steps)
         expected, noisy = world.on_main(lambda: _references(job, world.alone(), batching.rows, steps))
@@ -133,10 +140,10 @@ class Probe(Trainer):
         self.model = ModelBuilder(job.spec, compute, resuming=False)
         self.parallel = build_layout(self.model, job.launch, world, batching)
         self.optimizer = job.rule.build(job.spec, compute, self.parallel.pieces, self.parallel.sharing)
-        self.guard = Guard(
-            self.progress, job.recipe.train, job.launch.precision, {"loss_scale": {"value": 256.0}}
-        )
-        self.stream = Stream(job.corpus, job.objective, job.recipe.rows_per_step, self.parallel)
+        saved = {"loss_scale": {"value": 256.0}}
+        self.guard = Guard(self.progress, job.recipe, job.corpus.tokenizer.vocab_size, job.launch, saved)
+        self.stream = Stream(job.phases, job.objective, self.parallel)
+        self.phase = job.phases.at(0)
         self.trace: list[list[float]] = []
 
     @contextmanager

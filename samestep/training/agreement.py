@@ -22,6 +22,7 @@ def require_same_everywhere(job: Job, world: World) -> None:
     mine = {
         "tokenizer": identity["tokenizer"],
         "data.train": identity["data"],
+        "phases": identity["phases"],
         "model.pretrained": (identity["base_model"] or {}).get("fingerprint"),
         "model.config": identity["model_config"],
         "model.init": recipe.model.init.model_dump(),

@@ -48,7 +48,7 @@ class FastPaths:
     def compiled(self) -> bool:
         return "compiled_blocks" in self.used
 
-    def checked(self, spec: ModelSpec, launch: Launch, world: World, rows: int) -> Self:
+    def checked(self, spec: ModelSpec, launch: Launch, world: World, rows: int, seq_len: int) -> Self:
         """Less any that raises or disagrees with its plain form on some process."""
         if self.compiled and not has_compiler(launch.device_type):
             needs = "Triton and a GPU that it supports" if launch.device_type == "cuda" else "a C++ compiler"
@@ -61,7 +61,9 @@ class FastPaths:
         for path in PLAIN_FORMS:
             if path not in paths.used:
                 continue
-            trial = Trial(spec, launch, paths.used[: paths.used.index(path)], self.packed, world.device, rows)
+            trial = Trial(
+                spec, launch, paths.used[: paths.used.index(path)], self.packed, world.device, rows, seq_len
+            )
             if fault := next(filter(None, world.each(partial(_fault, trial, path))), None):
                 paths = paths._without(path, fault)
             if path == "cuda_graphs":

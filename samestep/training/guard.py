@@ -1,61 +1,228 @@
-"""Which steps are applied, and when a run is given up."""
+"""Which steps are applied, which checkpoints are healthy, and when a run goes back or is given up.
+
+The guard sees only what all processes have summed, and its memory is part of each checkpoint. So every layout
+and every resume decides alike.
+"""
 
 import dataclasses
 import math
+from collections.abc import Iterable
+from itertools import pairwise
+from statistics import median
 from typing import Any
 
-from samestep.config.training import Train
+from samestep.config import Recipe
 from samestep.console import warn
+from samestep.data.phases import Phases
 from samestep.errors import TrainingError
 from samestep.optim.gradients import LossScale
-from samestep.training.metrics import Outcome, Progress
+from samestep.parallel.launch import Launch
+from samestep.training.metrics import Outcome
+from samestep.training.progress import Baseline, Progress
+
+WINDOW = 64  # steps that give the spread
+LEVEL_STEPS = 9  # the last of them give the level
+LEAST_STEPS = 12  # with fewer, only a loss that is worse than guessing is a spike
+
+# A spike is this many spreads above the level, and at least this much above it.
+SPREADS = 8
+LEAST_SHARE, LEAST_LOSS = 0.15, 0.25
+LEAST_NORM_RATIO = 8
+FAR_SHARE, FAR_LOSS = 0.3, 0.5  # a run that ends further above the level than both has diverged
+
+PATIENCE = 10  # a loss that is high for so many steps stays high
+ENDING_STEPS = 3  # or for so many, at the run's end
+MOST_SKIPPED = 200
+FORGIVEN_AFTER = 100  # steps beyond a rollback's cause, after which it no longer counts
 
 
 class Guard:
-    """It sees only what all processes have summed, so all decide alike. `saved` is a checkpoint's state."""
+    """`saved` is the state of the checkpoint that `progress` came from."""
 
-    def __init__(self, progress: Progress, settings: Train, precision: str, saved: dict[str, Any]) -> None:
-        self._progress, self._most_nonfinite = progress, settings.max_nonfinite_steps
-        self._scale = LossScale(**saved.get("loss_scale") or {}) if precision == "fp16" else None
+    def __init__(
+        self, progress: Progress, recipe: Recipe, vocabulary: int, launch: Launch, saved: dict[str, Any]
+    ) -> None:
+        self._progress, self._recipe, self._mode = progress, recipe, recipe.guard.spikes
+        self._guessing = math.log(vocabulary)
+        self._scale = LossScale(**saved.get("loss_scale") or {}) if launch.precision == "fp16" else None
+        self._phase_starts = {phase.start for phase in recipe.phases}
         self.marks: dict[str, Any] = {}  # for the line of the step that it last judged
+        if self._mode == "off":
+            progress.guard = Baseline()
+        elif saved:
+            self.note_checkpoint()
 
     @property
     def loss_scale(self) -> float:
         return self._scale.value if self._scale else 1.0
 
+    @property
+    def is_healthy(self) -> bool:
+        """Whether the last step gave no reason to doubt the weights."""
+        return not (self._progress.guard.doubted or self._progress.nonfinite_streak)
+
     def state(self) -> dict[str, Any]:
         return {"loss_scale": self._scale and dataclasses.asdict(self._scale)}
 
     def admits(self, outcome: Outcome) -> bool:
+        """Judge the step that follows `progress.step`."""
         progress, scale = self._progress, self._scale
         is_finite = math.isfinite(outcome.loss) and math.isfinite(outcome.grad_norm)
-        self.marks = ({"loss_scale": scale.value} if scale else {}) | ({} if is_finite else {"skipped": True})
+        self.marks = {"loss_scale": scale.value} if scale else {}
         self._scale = scale and scale.after(overflow=not is_finite)
 
         # In fp16, gradients overflow now and then while the loss scale finds its level.
         if is_finite:
             progress.nonfinite_streak = 0
+            self.marks |= {"spike": True} if self._mode != "off" and self._is_spike(outcome) else {}
         elif not (scale and not scale.at_floor and math.isfinite(outcome.loss)):
             progress.nonfinite_streak += 1
+            progress.guard.doubted += 1
+            progress.guard.unproven_step = None
             warn(f"step {progress.step + 1} has an infinite or NaN loss or gradient, and was not applied.")
-        return is_finite
 
-    def gives_up(self, *, last: bool) -> bool:
-        return self._progress.nonfinite_streak >= (
-            min(2, self._progress.step) if last else self._most_nonfinite
+        admitted = is_finite and not ("spike" in self.marks and self._mode != "warn")
+        self.marks |= {} if admitted else {"skipped": True}
+        return admitted
+
+    def note_checkpoint(self) -> None:
+        """It holds an update that no loss has been taken after, so only the next step can prove it."""
+        if self._mode != "off" and self.is_healthy:
+            self._progress.guard.unproven_step = self._progress.step
+
+    def kept_step(self) -> int | None:
+        """Of the checkpoint that must not be rotated away."""
+        guard = self._progress.guard
+        # In the first steps there is no level to be near, so only a plain failure holds up the rotation.
+        has_reason = len(guard.losses) >= LEAST_STEPS or self._mode == "rollback" or not self.is_healthy
+        return guard.healthy_step if has_reason else None
+
+    def failure(self, *, last: bool) -> str | None:
+        """Why the run cannot go on from here as it is, or end here."""
+        progress, guard, step = self._progress, self._progress.guard, self._progress.step
+        if progress.nonfinite_streak >= (min(2, step) if last else self._recipe.train.max_nonfinite_steps):
+            return f"the last {progress.nonfinite_streak} steps, up to step {step}, were not finite"
+        if last and progress.line.get("val_loss", 0) is None:
+            return f"the validation loss after step {step} is not finite"
+
+        if not guard.high:
+            return None
+        level, loss = median(guard.losses[-LEVEL_STEPS:]), progress.line.get("loss") or math.inf
+        best = min(level, guard.lowest if guard.lowest is not None else level)
+        is_far = loss > best + max(FAR_SHARE * abs(best), FAR_LOSS)
+        patience = {"rollback": PATIENCE, "skip": MOST_SKIPPED}.get(self._mode, math.inf)
+        if guard.high >= patience or (last and is_far and guard.high >= ENDING_STEPS):
+            rise = f"the loss was {best:.4g}, rose at step {step - guard.high + 1}"
+            return f"the run has diverged: {rise}, and is {loss:.4g} at step {step}"
+        return None
+
+    def can_roll_back(self) -> bool:
+        guard = self._progress.guard
+        has_tries = guard.tries < self._recipe.guard.max_rollbacks
+        return self._mode == "rollback" and guard.healthy_step is not None and has_tries
+
+    def rolled_back(self, earlier: Progress, phases: Phases, failure: str) -> Progress:
+        """The healthy checkpoint's progress, with the rows that led here passed over.
+
+        Which rows those are does not depend on the checkpoint, which may be that of a stop: the steps from
+        there to the first doubted one are taken again as they were.
+        """
+        now, guard = self._progress, self._progress.guard
+        # The update before the first high loss may be what did the harm.
+        first = max(now.step - guard.doubted - 1, *(step for step, _ in now.skips), earlier.step)
+        rows: dict[int, int] = {}
+        for step in range(first, max(now.step, first + 1)):
+            phase = phases.at(step)
+            since = max(phase.start, first)
+            rows[since] = rows.get(since, 0) + phase.recipe.rows_per_step * 2**guard.tries
+
+        earlier.skips = sorted([*now.skips, *map(list, rows.items())])
+        earlier.guard.tries, earlier.guard.failed_at = guard.tries + 1, max(now.step, guard.failed_at)
+        earlier.guard.healthy_step = earlier.step
+        vars(earlier).update(now.times())
+        warn(
+            f"{failure}. Back to the checkpoint of step {earlier.step}, and from step {first + 1} on, "
+            f"{sum(rows.values()):,} rows are passed over."
         )
+        return earlier
 
-    def require_healthy(self, *, last: bool) -> None:
-        progress = self._progress
-        if self.gives_up(last=last):
-            finding = (
-                f"the last {progress.nonfinite_streak} steps, up to step {progress.step}, were not finite"
+    def error(self, failure: str) -> TrainingError:
+        guard = self._progress.guard
+        if not guard.high:
+            return TrainingError(
+                f"{failure}. No such step was applied. Lower optim.lr or, in fp16, use bf16; the same "
+                "command then resumes from the last checkpoint."
             )
-        elif last and progress.line.get("val_loss", 0) is None:
-            finding = f"the validation loss after step {progress.step} is not finite"
-        else:
-            return
-        raise TrainingError(
-            f"{finding}. No such step was applied. Lower optim.lr or, in fp16, use bf16; the same command "
-            "then resumes from the last checkpoint."
+        tried = f", after {guard.tries} rollbacks" if guard.tries else ""
+        advice = "No checkpoint is healthy, so lower optim.lr and choose a new run_dir"
+        if guard.healthy_step is not None:
+            fork = f"fork.run={self._recipe.run_dir} fork.step={guard.healthy_step}"
+            advice = f"To go on from the last healthy checkpoint, lower optim.lr in a new run_dir with {fork}"
+        return TrainingError(
+            f"{failure}{tried}. `samestep inspect --step` shows the rows. {advice}. If they are only harder "
+            "than the earlier ones, run again with guard.spikes=off."
         )
+
+    def _is_spike(self, outcome: Outcome) -> bool:
+        progress, guard = self._progress, self._progress.guard
+        if progress.step in self._phase_starts and not guard.high:  # other rows have another loss
+            guard.forget()
+
+        excess = self._excess(outcome.loss)
+        guard.high, guard.doubted = (guard.high + 1) * (excess > 1), (guard.doubted + 1) * (excess > 0.5)
+        if not guard.doubted:
+            guard.healthy_step = guard.healthy_step if guard.unproven_step is None else guard.unproven_step
+            guard.tries *= progress.step < guard.failed_at + FORGIVEN_AFTER
+        guard.unproven_step = None
+
+        is_steep = not guard.high and self._is_steep(outcome.grad_norm)
+        guard.steep = (guard.steep + 1) * is_steep
+        if guard.steep >= PATIENCE:  # with the loss as it was, that is the norm's new level
+            guard.norms, guard.steep = [], 0
+        if guard.high or is_steep:
+            self._tell(outcome)
+            return True
+
+        guard.losses = [*guard.losses[1 - WINDOW :], outcome.loss]
+        guard.norms = [*guard.norms[1 - WINDOW :], outcome.grad_norm]
+        if len(guard.losses) >= LEAST_STEPS:
+            level = median(guard.losses[-LEVEL_STEPS:])
+            guard.lowest = level if guard.lowest is None else min(guard.lowest, level)
+        return False
+
+    def _excess(self, loss: float) -> float:
+        """How far above the level, where more than 1 is a spike."""
+        losses, lowest = self._progress.guard.losses, self._progress.guard.lowest
+        if not losses:
+            return 0.0
+        if len(losses) < LEAST_STEPS or lowest is None:
+            level = losses[0]
+            return 2.0 * (loss > max(level + 0.5 * abs(level), level + FAR_LOSS, 1.1 * self._guessing))
+
+        level, spread = median(losses[-LEVEL_STEPS:]), SPREADS * _spread(losses)
+        sudden = (loss - level) / max(spread, LEAST_SHARE * abs(level), LEAST_LOSS)
+        creeping = (loss - lowest) / (spread + max(abs(lowest) / 2, 1.0))  # the level follows a slow rise
+        return max(sudden, creeping if creeping > 1 else 0.0)
+
+    def _is_steep(self, norm: float) -> bool:
+        """Not in the warm-up, where the norm is restless."""
+        norms = [math.log(one) for one in self._progress.guard.norms if one > 0]
+        if len(norms) < LEAST_STEPS or self._progress.step < self._recipe.schedule.warmup_steps or not norm:
+            return False
+        margin = max(SPREADS * _spread(norms), math.log(LEAST_NORM_RATIO))
+        return math.log(norm) > median(norms[-LEVEL_STEPS:]) + margin
+
+    def _tell(self, outcome: Outcome) -> None:
+        guard, step = self._progress.guard, self._progress.step + 1
+        if guard.high <= PATIENCE or guard.high % 100 == 0:
+            usual = [median(found[-LEVEL_STEPS:] or [math.nan]) for found in (guard.losses, guard.norms)]
+            warn(
+                f"step {step} is a spike{'' if self._mode == 'warn' else ', and is left out'}: loss "
+                f"{outcome.loss:.4g} and gradient norm {outcome.grad_norm:.3g}, after about {usual[0]:.4g} "
+                f"and {usual[1]:.3g}."
+            )
+
+
+def _spread(values: Iterable[float]) -> float:
+    """The noise's standard deviation, from the changes between steps, which a trend hardly moves."""
+    return median(abs(after - before) for before, after in pairwise(values)) / 0.954

@@ -7,7 +7,8 @@ from typing import Any
 
 from samestep.config import Recipe, load_recipe
 from samestep.console import warn
-from samestep.data.corpus import Corpus, fingerprint_as_released
+from samestep.data.corpus import fingerprint_as_released
+from samestep.data.phases import Phases
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 from samestep.model.spec import ModelSpec
@@ -21,6 +22,7 @@ FIXED = (
     "data.kind",
     "data.seq_len",
     "data.shuffle",
+    "data.isolate_documents",
     "optim.name",
     "tuning",
     "model.init",
@@ -28,6 +30,7 @@ FIXED = (
 FREE = ("tuning.frozen_precision", "optim.implementation")
 NOTICED = ("objective", "optim", "schedule")
 
+_CONTEXT = "max_position_embeddings"
 _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "dtype", "use_cache")
 # Keys that change the training rows, to name the cause when those differ.
 _ROW_KEYS = ("data.val_fraction", "data.chat", "data.val")
@@ -40,13 +43,14 @@ _CORRECTED = (
 )
 
 
-def identity_of(spec: ModelSpec, corpus: Corpus) -> dict[str, Any]:
+def identity_of(spec: ModelSpec, phases: Phases) -> dict[str, Any]:
     """The contents that a run is made of, wherever their files lie."""
-    base, recipe = spec.pretrained, spec.recipe
+    base, recipe, corpus = spec.pretrained, spec.recipe, phases.corpus
     config = json.loads(spec.config.to_json_string(use_diff=False))
     return {
         "tokenizer": corpus.tokenizer.fingerprint,
         "data": corpus.fingerprint,
+        "phases": [[phase.start, phase.fingerprint] for phase in phases if phase.start],
         **({"chat_rules": _CHAT_RULES} if recipe.data.kind == "chat" else {}),
         "base_model": base
         and {"name": base.place, "revision": recipe.model.revision, "fingerprint": base.fingerprint},
@@ -84,6 +88,7 @@ def changes_since(
     known = was | ({"data": identity["data"]} if is_corrected else {})
     if difference := _other_content(known, identity, _first_under(changed, _ROW_KEYS)):
         raise _another_run(recipe, difference)
+    _require_same_phases(was, identity, before.get("progress", {}).get("step", before["steps"]), recipe)
     if is_corrected and "progress" in before:  # a checkpoint, so something will be trained
         warn(_CORRECTED)
 
@@ -92,6 +97,22 @@ def changes_since(
     if before["steps"] != now["steps"]:
         notices.append(f"train.steps: {before['steps']} before, {now['steps']} now; the schedule follows")
     return notices
+
+
+def require_same_fork(before: dict[str, Any], recipe: Recipe) -> None:
+    """Or a fork that was given the folder of another run would go on with that one."""
+    if recipe.fork and before["recipe"].get("fork") != recipe.fork.model_dump():
+        raise InputError(
+            f"fork: {recipe.run_dir} holds a run that did not begin as this fork. Choose a new run_dir or, "
+            "to resume that run, set fork=null."
+        )
+
+
+def require_own_repository(parent: dict[str, Any], recipe: Recipe) -> None:
+    if recipe.hub.repo_id and recipe.hub.repo_id == load_recipe(parent["recipe"]).hub.repo_id:
+        raise InputError(
+            f"hub.repo_id: the fork would overwrite its parent's {recipe.hub.repo_id}. Name another."
+        )
 
 
 def validates_alike(before: dict[str, Any], now: dict[str, Any]) -> bool:
@@ -113,6 +134,16 @@ def _require_same_code(old: dict[str, Any], new: dict[str, Any], recipe: Recipe)
             raise _another_run(recipe, f"{key}: {old.get(key, 'the built-in one')} before, {new[key]} now")
     if old.get("model") != new.get("model"):
         raise _another_run(recipe, "model.pretrained: its own code is not what the run began with")
+
+
+def _require_same_phases(old: dict[str, Any], new: dict[str, Any], step: int, recipe: Recipe) -> None:
+    was, now = ({start: rows for start, rows in one.get("phases", []) if start < step} for one in (old, new))
+    if changed := [start for start in sorted(was | now) if was.get(start) != now.get(start)]:
+        raise _another_run(
+            recipe,
+            f"phases: the rows from step {changed[0]} on differ, and the run is at step {step}. Only a phase "
+            "that has not begun may change",
+        )
 
 
 def _told(key: str, old: dict[str, Any], new: dict[str, Any]) -> str:
@@ -143,6 +174,9 @@ def _other_content(old: dict[str, Any], new: dict[str, Any], row_key: str | None
         cause = f", and {row_key} has changed" if row_key else ""
         return f"data.train: the content or the mix of the training rows differs{cause}"
 
+    # Plain rotary positions do not depend on their limit, so a later phase may raise it.
+    if (new_config.get("rope_parameters") or {}).get("rope_type") == "default":
+        old_config = old_config | {_CONTEXT: max(old_config.get(_CONTEXT, 0), new_config.get(_CONTEXT, 0))}
     for key, value in new_config.items():
         if old_config.get(key, value) != value:  # another Transformers may know more keys, or fewer
             return f"model.config.{key}: {json.dumps(old_config[key])} before, {json.dumps(value)} now"
@@ -150,6 +184,11 @@ def _other_content(old: dict[str, Any], new: dict[str, Any], row_key: str | None
 
 
 def _another_run(recipe: Recipe, difference: str) -> InputError:
+    if recipe.fork:
+        return InputError(
+            f"{difference}. A fork goes on with the model and the rows of {recipe.fork.run}, and keeps "
+            "them. Undo the change; `phases` can change the data from the fork's step on."
+        )
     return InputError(
         f"{difference}. That is another run than the one in {recipe.run_dir}. Undo the change to resume "
         "it, or choose a new run_dir."

@@ -1,6 +1,5 @@
 """A recipe and the caller's code, opened and checked: all that can be refused before the processes meet."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +11,8 @@ import torch
 from samestep.checkpoint.bases import base_folder
 from samestep.config import Recipe
 from samestep.console import counted, is_main_process, warn
-from samestep.data.corpus import Corpus, open_corpus
+from samestep.data.corpus import Corpus
+from samestep.data.phases import Phases, open_phases
 from samestep.data.tokenizers import trusting_tokenizers
 from samestep.errors import InputError
 from samestep.evaluation.during_training import Evaluator
@@ -35,7 +35,6 @@ from samestep.training.identity import code_of, identity_of
 from samestep.training.metrics import finite, require_free_names
 from samestep.training.trackers import check_trackers
 
-DEFAULT_STEPS = 1000
 _NOTABLE = 1.1  # times the length that was asked for
 _TRIED_ROWS = 4
 
@@ -44,8 +43,7 @@ _TRIED_ROWS = 4
 class Job:
     recipe: Recipe
     launch: Launch
-    corpus: Corpus
-    steps: int
+    phases: Phases
     spec: ModelSpec
     objective: Objective
     rule: UpdateRule
@@ -55,24 +53,32 @@ class Job:
     on_step: Callable[[dict[str, Any]], object] | None
     code: dict[str, Any]  # what a run records of the caller's
 
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        return identity_of(self.spec, self.corpus)
+    @property
+    def corpus(self) -> Corpus:
+        """The first phase's, whose tokenizer and validation rows all share."""
+        return self.phases.corpus
 
     @property
-    def context(self) -> int | None:
+    def steps(self) -> int:
+        return self.phases.steps
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return identity_of(self.spec, self.phases)
+
+    def context_after(self, steps: int) -> int | None:
         """The most positions that evaluation may use. From scratch, later ones were never trained."""
-        return context_of(self.spec.config) if self.spec.pretrained else self.recipe.data.seq_len
+        lengths = [phase.recipe.data.seq_len for phase in self.phases if phase.start < max(steps, 1)]
+        return context_of(self.spec.config) if self.spec.pretrained else max(lengths)
 
-    def epochs_after(self, steps: int) -> float:
-        return steps * self.recipe.rows_per_step / self.corpus.train.rows_per_epoch
-
-    def memory_model(self) -> MemoryModel:
+    def memory_model(self, step: int = 0) -> MemoryModel:
+        """Of the phase that the step after `step` is in."""
         compute = self.launch.compute(self.recipe, self.launch.device, self.fast_paths.used)
-        return MemoryModel(self.recipe, self.spec.meta_model, self.rule, self.launch, compute)
+        return MemoryModel(self.phases.at(step).recipe, self.spec.meta_model, self.rule, self.launch, compute)
 
-    def scores(self, scorer: Scorer, rows: int) -> dict[str, Any]:
-        """The recipe's and the caller's, `rows` at a time."""
+    def scores(self, scorer: Scorer, tokens_at_once: int) -> dict[str, Any]:
+        """The recipe's and the caller's."""
+        rows = max(tokens_at_once // self.recipe.data.seq_len, 1)
         found = self.evaluator.scores(scorer, rows)
         return finite(found | own_scores(self.evals, scorer, self.corpus, self.recipe, rows))
 
@@ -97,18 +103,15 @@ def open_job(
     folder = base_folder(recipe, trust_remote_code=trust_remote_code)
     base = open_base(recipe, trust_remote_code=trust_remote_code, folder=folder)
     with trusting_tokenizers(trust_remote_code):
-        corpus = open_corpus(recipe)
-    steps = _steps(recipe, corpus)
+        phases = open_phases(recipe)
+    corpus, steps = phases.corpus, phases.steps
     spec = open_spec(recipe, base, corpus.tokenizer)
     _require_placeable(spec, launch)
 
     # `plan` may be for GPUs that this machine lacks.
-    device = (
-        launch.device if launch.device_type != "cuda" or torch.cuda.is_available() else torch.device("cpu")
-    )
-    rule = choose_rule(
-        spec.meta_model, recipe.optim, optimizer, torch.device("cpu") if launch.offload else device
-    )
+    cpu = torch.device("cpu")
+    device = cpu if launch.device_type == "cuda" and not torch.cuda.is_available() else launch.device
+    rule = choose_rule(spec.meta_model, recipe.optim, optimizer, cpu if launch.offload else device)
     launch.require_reach(rule.reach, rule.name)
     logged = []
     if objective:
@@ -116,11 +119,12 @@ def open_job(
         logged = require_sum(objective, rows, device, packed=corpus.packed)
     require_free_names({"objective": logged, "evals": list(evals or {})})
 
-    paths = choose_fast_paths(spec, launch, steps * recipe.train.batch_tokens, packed=corpus.packed)
-    code, evaluator = code_of(objective, rule, evals or {}, spec), Evaluator(recipe, corpus)
-    job = Job(recipe, launch, corpus, steps, spec, chosen, rule, paths, evaluator, evals or {}, on_step, code)
-    _warn_if_rounded_up(recipe, steps, job.epochs_after(steps))
-    return job
+    paths = choose_fast_paths(spec, launch, phases.tokens_after(steps), packed=corpus.packed)
+    code = code_of(objective, rule, evals or {}, spec)
+    evaluator = Evaluator(recipe, corpus, context_of(spec.config) if base else recipe.data.seq_len)
+    if len(phases) == 1:
+        _warn_if_rounded_up(recipe, steps, phases.epochs_after(steps))
+    return Job(recipe, launch, phases, spec, chosen, rule, paths, evaluator, evals or {}, on_step, code)
 
 
 def _require_functions(optimizer: object, evals: object, on_step: object) -> None:
@@ -145,15 +149,6 @@ def _require_placeable(spec: ModelSpec, launch: Launch) -> None:
             f"model.config.{keys[0]}: each process would drop other layers, which {launch.name} cannot "
             "take. Set it to 0, or use DDP."
         )
-
-
-def _steps(recipe: Recipe, corpus: Corpus) -> int:
-    length = recipe.train
-    if length.tokens:
-        return math.ceil(length.tokens / length.batch_tokens)
-    if length.epochs:
-        return max(math.ceil(round(length.epochs * corpus.train.rows_per_epoch / recipe.rows_per_step, 9)), 1)
-    return length.steps or DEFAULT_STEPS
 
 
 def _warn_if_rounded_up(recipe: Recipe, steps: int, epochs: float) -> None:

@@ -75,7 +75,13 @@ class Reporter:
 
 
 def _is_headline(key: str) -> bool:
-    return key.startswith("val_loss") or key == "val_perplexity" or key.endswith("acc_norm")
+    is_task = key.startswith("tasks/") and "_stderr" not in key
+    return (
+        key.startswith("val_loss")
+        or key in ("val_perplexity", "val_bpb")
+        or key.endswith("acc_norm")
+        or is_task
+    )
 
 
 def _number(value: float | None) -> str:

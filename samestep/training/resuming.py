@@ -1,6 +1,6 @@
 """Finding the checkpoint to go on from, and loading it into any layout."""
 
-import copy
+import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,19 +13,21 @@ from samestep.checkpoint.journal import cut_after
 from samestep.checkpoint.reading import Checkpoint, Damaged, checkpoint_folders
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.writing import clear_drafts
+from samestep.config.campaign import Fork
 from samestep.console import counted, warn
 from samestep.errors import InputError
-from samestep.files import remove
+from samestep.files import remove, user_path
 from samestep.optim.optimizer import Optimizer
 from samestep.parallel.layout import Layout
 from samestep.parallel.world import World
-from samestep.training.metrics import Progress
+from samestep.training.progress import Progress
 
 
 @dataclass(frozen=True)
 class Start:
     checkpoint: Checkpoint | None  # None for a run that starts from step 0
     damaged: dict[Path, str]  # the newer checkpoints, and what is wrong with each
+    parent: RunFolder | None = None  # whose checkpoint it is, for a fork that has none of its own yet
 
     @property
     def state(self) -> dict[str, Any]:
@@ -34,7 +36,7 @@ class Start:
     @cached_property
     def progress(self) -> Progress:
         try:
-            return Progress(**copy.deepcopy(self.state.get("progress", {})))
+            return Progress.of(self.state.get("progress", {}))
         except TypeError as error:
             raise InputError(
                 f"{self.checkpoint and self.checkpoint.path}: not of this samestep: {error}."
@@ -56,6 +58,28 @@ def newest_whole(run: RunFolder, world: World) -> Start:
             f"remove {run.checkpoints} to train from the start."
         )
     return Start(None, {})
+
+
+def parents(fork: Fork, run: RunFolder, world: World) -> Start:
+    """The checkpoint that a fork starts as."""
+    parent = RunFolder(user_path(fork.run, "fork.run"))
+    if parent.path.resolve() == run.path.resolve():
+        raise InputError(f"fork.run: {fork.run} is this run's own folder. Give the fork another run_dir.")
+    folders = world.on_main(lambda: checkpoint_folders(parent.checkpoints))
+    if not folders:
+        raise InputError(f"fork.run: {fork.run} is no run's folder, or has no checkpoint.")
+    if fork.step is not None and fork.step not in folders:
+        raise InputError(
+            f"fork.step: {fork.run} has no checkpoint at step {fork.step}. It has: "
+            f"{', '.join(map(str, sorted(folders)))}. checkpoint.keep_every keeps more."
+        )
+    return Start(whole(folders[max(folders) if fork.step is None else fork.step], world), {}, parent)
+
+
+def whole(folder: Path, world: World) -> Checkpoint:
+    if damage := _damage(folder, world):
+        raise InputError(f"{folder} is damaged ({damage}).")
+    return Checkpoint.open(folder)
 
 
 def _damage(folder: Path, world: World) -> str | None:
@@ -81,6 +105,15 @@ def rewind(run: RunFolder, start: Start) -> None:
         remove(aside)
         folder.rename(aside)
 
+    # A rollback's, the newest first and before the metrics: after a kill, any that is left can be resumed.
+    for step, folder in checkpoint_folders(run.checkpoints).items():
+        if step > progress.step:
+            remove(folder)
+
+    if parent := start.parent:
+        for theirs, own in [(parent.metrics_file, run.metrics_file), (parent.samples_file, run.samples_file)]:
+            if theirs.exists():
+                shutil.copyfile(theirs, own)
     last_reported = progress.step if progress.reported else progress.step - 1
     for path in (run.metrics_file, run.samples_file):
         cut_after(path, last_reported)

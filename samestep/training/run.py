@@ -1,4 +1,4 @@
-"""A run's folder while it trains: its lock, its `run.json`, and what follows it to trackers and the Hub."""
+"""A run's folder while it trains: its lock, its `run.json`, and what follows it elsewhere."""
 
 import shlex
 import uuid
@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from samestep import __version__
 from samestep.checkpoint.export import export_checkpoint
+from samestep.checkpoint.mirror import Mirror
 from samestep.checkpoint.reading import INDEX, checkpoint_folders
 from samestep.checkpoint.run_folder import FORMAT_VERSION, RunFolder
 from samestep.console import say, warn
@@ -24,9 +25,14 @@ from samestep.publishing.hub import Uploader, check_access
 from samestep.publishing.plot import plot
 from samestep.training.agreement import require_shared
 from samestep.training.fast_paths import FastPaths
-from samestep.training.identity import changes_since, validates_alike
+from samestep.training.identity import (
+    changes_since,
+    require_own_repository,
+    require_same_fork,
+    validates_alike,
+)
 from samestep.training.job import Job
-from samestep.training.resuming import Start, newest_whole, rewind
+from samestep.training.resuming import Start, newest_whole, parents, rewind
 from samestep.training.stops import Stops
 from samestep.training.trackers import Trackers
 
@@ -34,12 +40,14 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft")
 
 
 class Run:
-    """All processes make the same calls. The main one writes, and alone has `trackers` and an `uploader`."""
+    """All processes make the same calls. The main one writes, and alone has trackers, uploader and mirror."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.folder = job, RunFolder(user_path(job.recipe.run_dir, "run_dir"))
         self.trackers: Trackers | None = None
         self.uploader: Uploader | None = None
+        self.mirror: Mirror | None = None
+        self._has_own_code = job.spec.code_fingerprint is not None
         self.is_finished = self._waits_for_uploads = False
         self.last_line: dict[str, Any] = {}
         self._lock = FileLock(self.folder.path / ".lock", thread_local=False)
@@ -57,6 +65,7 @@ class Run:
             "parameters": count_parameters(job.spec.meta_model),
             "recipe": job.recipe.model_dump(mode="json"),
             "code": job.code,
+            "skips": [],
             "data_fingerprint": job.corpus.fingerprint,
             "validation_fingerprint": job.evaluator.validation_fingerprint,
             "data_notes": list(job.corpus.notes),
@@ -76,31 +85,39 @@ class Run:
         self.last_line = world.on_main(self.folder.last_metrics)
 
     def find_start(self, world: World) -> Start | None:
-        """None if the run is finished. Refuses a folder that holds another run. Nothing is changed."""
-        folder, steps, run_dir = self.folder, self.job.steps, self.job.recipe.run_dir
+        """None if the run is finished. Refuses a folder that holds another run."""
+        folder, recipe, steps = self.folder, self.job.recipe, self.job.steps
+        world.on_main(self._fetch_from_mirror)
         before, has_model = world.on_main(lambda: (self._earlier_record(), folder.model.is_dir()))
-        notices = self._changes_since(before) if before and has_model else []
-        if before and has_model and (before["status"], before["steps"]) == ("finished", steps):
-            unused = f" Nothing is trained with the changes ({'; '.join(notices)})." if notices else ""
-            say(f"{run_dir} is already finished, at step {steps}. A greater length reopens it.{unused}")
-            self.is_finished = True
+        if before and has_model and self._is_finished(before):
+            self.is_finished = self._waits_for_uploads = True
+            self.close()  # the mirror may be behind
             return None
 
         self.start = start = newest_whole(folder, world)
         if start.checkpoint:
-            self._resume(start)
+            require_same_fork(start.state, recipe)
+            self._resume(start, f"Resuming from step {start.progress.step}.")
         elif has_model:
             raise InputError(
                 f"run_dir: {folder.path} has no checkpoint left to go on from. Choose a new run_dir."
             )
+        elif recipe.fork:
+            self.start = start = parents(recipe.fork, folder, world)
+            require_own_repository(start.state, recipe)
+            self._resume(
+                start, f"Forking {recipe.fork.run} at step {start.progress.step}, for {steps} in all."
+            )
         elif before:
             say(f"{folder.path} has no checkpoint, so the run starts from step 0.")
 
-        world.on_main(lambda: check_access(self.job.recipe.hub))
-        run_id = (start.state or before or {}).get("run_id")
-        self.record["run_id"], self._found = world.on_main(
-            lambda: (run_id or uuid.uuid4().hex[:16], self._contents())
-        )
+        world.on_main(lambda: check_access(recipe.hub))
+        run_id = ((not start.parent and start.state) or before or {}).get("run_id") or uuid.uuid4().hex[:16]
+        self.record["run_id"], self._found = world.on_main(lambda: (run_id, self._contents()))
+
+        guard = start.progress.guard  # a fork has none of its parent's checkpoints
+        if guard.healthy_step is not None and guard.healthy_step not in self._found[1]:
+            guard.healthy_step = None if guard.doubted else start.progress.step
         return start
 
     @contextmanager
@@ -116,19 +133,42 @@ class Run:
         world.on_main(lambda: rewind(self.folder, self.start))
 
         if world.is_main:
-            self.trackers, self.uploader = Trackers(recipe, self.folder), Uploader(recipe.hub, self.folder)
+            self.trackers = Trackers(recipe, self.folder)
+            self.uploader = Uploader(recipe.hub, self.folder, trust_remote_code=self._has_own_code)
         try:
             yield
         except BaseException as error:
+            self.mark_failed(first_line(error))
             if self.trackers:
-                with suppress(OSError):
-                    self._write(status="failed", error=first_line(error))
                 self.trackers.close(failed=True)
             raise
         if self.trackers:
             self.trackers.close()
             self._conclude()
         self._waits_for_uploads = not stops.signalled
+
+    def go_back(self, start: Start) -> None:
+        """To an earlier checkpoint of its own. What came after it is gone, as after a kill."""
+        self.start = start
+        if self.mirror:
+            self.mirror.roll_back(start.progress.step)
+        if self.trackers:
+            self.trackers.close()
+        self.record["skips"] = start.progress.skips
+        self._world.on_main(lambda: rewind(self.folder, start))
+        self._world.on_main(self._write)
+        self.trackers = self.trackers and Trackers(self.job.recipe, self.folder)
+
+    def saved(self, checkpoint: Path, *, healthy: bool) -> None:
+        if self.mirror:
+            self.mirror.push(checkpoint)
+        if self.uploader and healthy:
+            self.uploader.checkpoint(checkpoint)
+
+    def mark_failed(self, error: str) -> None:
+        if self._world.is_main and "micro_batch_size" in self.record:  # it has begun
+            with suppress(OSError):
+                self._write(status="failed", error=error)
 
     def amend(self, paths: FastPaths, batching: MicroBatching) -> None:
         facts = {
@@ -145,15 +185,16 @@ class Run:
         if stopped_by:
             self._world.on_main(lambda: self._write(status="stopped", stopped_by=stopped_by))
             return
-        trusted = self.job.spec.code_fingerprint is not None
         self._world.on_main(
-            lambda: export_checkpoint(checkpoint, self.folder.model, trust_remote_code=trusted)
+            lambda: export_checkpoint(checkpoint, self.folder.model, trust_remote_code=self._has_own_code)
         )
         self._world.on_main(lambda: self._write(status="finished"))
         self.is_finished = True
 
     def close(self) -> None:
         """Waits for uploads, so call it once Ctrl-C can cut that short."""
+        if self.mirror:
+            self.mirror.close(wait=self._waits_for_uploads)
         if self.uploader:
             self.uploader.close(wait=self._waits_for_uploads)
 
@@ -186,11 +227,33 @@ class Run:
     def _changes_since(self, before: dict[str, Any]) -> list[str]:
         return changes_since(before, self.record, self.job.recipe, self.job.corpus.tokenizer)
 
-    def _resume(self, start: Start) -> None:
+    def _fetch_from_mirror(self) -> None:
+        recipe = self.job.recipe
+        if recipe.checkpoint.mirror:
+            self.mirror = Mirror(recipe.checkpoint.mirror, self.folder)
+            self.mirror.check(recipe.fork.run if recipe.fork else None)
+            self.mirror.restore()
+
+    def _is_finished(self, before: dict[str, Any]) -> bool:
+        require_same_fork(before, self.job.recipe)
+        notices, steps = self._changes_since(before), self.job.steps
+        if finished := (before["status"], before["steps"]) == ("finished", steps):
+            unused = f" Nothing is trained with the changes ({'; '.join(notices)})." if notices else ""
+            say(
+                f"{self.job.recipe.run_dir} is already finished, at step {steps}. A greater length reopens "
+                f"it.{unused}"
+            )
+        return finished
+
+    def _resume(self, start: Start, opening: str) -> None:
         notices, progress, steps = self._changes_since(start.state), start.progress, self.job.steps
+        self.record["skips"] = progress.skips
+        if any(notice.startswith("objective") for notice in notices):  # it has another level
+            progress.guard.forget()
         if steps < progress.step:
             raise InputError(
-                f"train.steps: {steps} is fewer than the {progress.step} that {self.folder.path} has taken."
+                f"train.steps: {steps} is fewer than the {progress.step} that "
+                f"{(start.parent or self.folder).path} has taken."
             )
         if progress.step == steps != start.state["steps"]:
             progress.reported = False  # the run was shortened to here, so this step owes the last evaluation
@@ -199,7 +262,7 @@ class Run:
                 f"with other validation rows, step {progress.best_step} no longer counts as the best."
             )
             progress.best_val_loss = progress.best_step = None
-        say("\n".join([f"Resuming from step {progress.step}.", *(f"notice: {notice}" for notice in notices)]))
+        say("\n".join([opening, *(f"notice: {notice}" for notice in notices)]))
 
     def _write(self, **facts: Any) -> None:
         write_json(self.folder.record_file, self.record | facts)

@@ -18,7 +18,7 @@ from samestep.model.anatomy import count_trained
 from samestep.optim.optimizer import Optimizer
 from samestep.parallel.world import World
 from samestep.training.guard import Guard
-from samestep.training.metrics import Progress
+from samestep.training.progress import Progress
 from samestep.training.run import Run
 
 # Of the host's free memory, the share that the copies for a background save may take.
@@ -31,18 +31,15 @@ class Saver:
     def __init__(self, run: Run, optimizer: Optimizer, guard: Guard, world: World) -> None:
         job, start = run.job, run.start
         self._run, self._optimizer, self._guard, self._world = run, optimizer, guard, world
-        self._settings, self._epochs_after, self._launcher = (
-            job.recipe.checkpoint,
-            job.epochs_after,
-            job.launch.launcher,
-        )
-        self._saved_step, self._saved_at = start.progress.step if start.checkpoint else None, time.monotonic()
-        self._postponed = self._warned = False
+        self._settings, self._launcher = job.recipe.checkpoint, job.launch.launcher
+        self._epochs_after, self._shapes = job.phases.epochs_after, job.spec.trained_shapes
+        self._stock_files = world.on_main(lambda: stock_files(job.spec, job.corpus))
 
-        self._shapes, self._stock_files = (
-            job.spec.trained_shapes,
-            world.on_main(lambda: stock_files(job.spec, job.corpus)),
-        )
+        self._saved_step = start.progress.step if start.checkpoint and not start.parent else None
+        self._saved_at, self._warned, self._kept = time.monotonic(), False, guard.kept_step()
+        # A fork must not depend on its parent's files, and a rollback needs somewhere to go.
+        self._postponed = bool(start.parent) or job.recipe.guard.spikes == "rollback"
+
         self._background = world.in_background() if self._writes_in_background() else None
         self._writer = ThreadPoolExecutor(1, "samestep-checkpoint")
         self._writing: Future[None] | None = None
@@ -55,11 +52,16 @@ class Saver:
         # While steps fail, the weights are suspect, and saving them would rotate good checkpoints away.
         if self._postponed and not progress.nonfinite_streak:
             self._save(progress, self._background)
+        if self._kept != self._guard.kept_step() and not (self._writing and not self._writing.done()):
+            self._kept = self._guard.kept_step()
+            self._rotate(progress.best_step, self._kept)
 
-    def save(self, progress: Progress) -> Path:
+    def save(self, progress: Progress, *, finished: bool = False) -> Path:
         """Return once this step's checkpoint is whole."""
         self._save(progress, None)
         self.wait()
+        if finished and self._guard.is_healthy:
+            self._rotate(progress.best_step, None)
         return self._run.folder.checkpoints / folder_name(progress.step)
 
     def wait(self) -> None:
@@ -68,14 +70,22 @@ class Saver:
             writing.result()
 
     def _save(self, progress: Progress, background: World | None) -> None:
+        self._postponed = False
         if progress.step == self._saved_step:
             return
         self.wait()
-        self._saved_step, self._saved_at, self._postponed = progress.step, time.monotonic(), False
+        self._saved_step, self._saved_at, self._kept = (
+            progress.step,
+            time.monotonic(),
+            self._guard.kept_step(),
+        )
+        self._guard.note_checkpoint()
+
+        snapshot, healthy = self._snapshot(progress), self._guard.is_healthy
         if background:
-            self._writing = self._writer.submit(self._write, self._snapshot(progress).copied(), background)
+            self._writing = self._writer.submit(self._write, snapshot.copied(), background, healthy)
         else:
-            self._write(self._snapshot(progress), self._world)
+            self._write(snapshot, self._world, healthy)
 
     def _is_due(self, progress: Progress) -> bool:
         settings, step, epochs_after = self._settings, progress.step, self._epochs_after
@@ -86,7 +96,8 @@ class Saver:
         return (
             late
             or (settings.keep_best and progress.best_step == step)
-            or (step > 0 and settings.every > 0 and step % settings.every == 0)
+            or _divides(settings.every, step)
+            or _divides(settings.keep_every, step)
             or (step > 0 and settings.every_epoch and math.floor(epochs_after(step)) > epochs_after(step - 1))
         )
 
@@ -101,7 +112,7 @@ class Saver:
         slices = [Slice(p.name, p.start, p.weight.detach(), optimizer.state_of(p)) for p in owned]
         return Snapshot(state, self._shapes, slices, optimizer.shared_state(), self._stock_files)
 
-    def _write(self, snapshot: Snapshot, world: World) -> None:
+    def _write(self, snapshot: Snapshot, world: World, healthy: bool) -> None:
         progress, began = snapshot.state["progress"], time.monotonic()
         folder = self._run.folder.checkpoints / folder_name(progress["step"])
         try:
@@ -115,9 +126,8 @@ class Saver:
 
         if world.is_main:
             self._warn_if_slow(time.monotonic() - began)
-            if self._run.uploader:
-                self._run.uploader.checkpoint(folder)
-            self._rotate(progress["best_step"] if self._settings.keep_best else None)
+            self._run.saved(folder, healthy=healthy)
+            self._rotate(progress["best_step"], self._kept)
 
     def _flush_journals(self) -> None:
         """After a power cut, the metrics must reach as far as the checkpoint."""
@@ -125,10 +135,14 @@ class Saver:
             if path.exists():
                 flush_to_disk(path)
 
-    def _rotate(self, best_step: int | None) -> None:
-        if keep := self._settings.keep:
-            for step, folder in list(checkpoint_folders(self._run.folder.checkpoints).items())[keep:]:
-                if step != best_step:
+    def _rotate(self, best_step: int | None, healthy_step: int | None) -> None:
+        settings = self._settings
+        if settings.keep and self._world.is_main:
+            kept = {best_step if settings.keep_best else None, healthy_step}
+            for step, folder in list(checkpoint_folders(self._run.folder.checkpoints).items())[
+                settings.keep :
+            ]:
+                if step not in kept and not _divides(settings.keep_every, step):
                     remove(folder)
 
     def _warn_if_slow(self, seconds: float) -> None:
@@ -149,3 +163,7 @@ class Saver:
         size = 4 * (count_trained(job.spec.meta_model) + job.rule.moments(job.spec.meta_model))
         unfit = self._world.device.type == "cpu" or size > COPY_SHARE * psutil.virtual_memory().available
         return self._world.total(unfit) == [0]
+
+
+def _divides(every: int | None, step: int) -> bool:
+    return bool(every and step and step % every == 0)

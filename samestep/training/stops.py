@@ -58,6 +58,7 @@ class Stops:
     def __init__(self, launcher: Launcher | None, began: float, settings: Train) -> None:
         self.trouble: Callable[[], bool] = lambda: False  # in work that goes on beside training
         self.signalled: str | None = None
+        self.checks = 0
         self._launcher = launcher
         self._deadline = settings.stop_after_minutes and began + 60 * settings.stop_after_minutes
         self._last_step, self._asked = settings.stop_at_step, False
@@ -77,6 +78,7 @@ class Stops:
     def check(self, world: World) -> None:
         """Raise `Stopped` if any process has a reason to. All processes call this together."""
         reason = self._reason()
+        self.checks += 1
         if world.total(reason is not None)[0]:
             raise Stopped(next(found for found in world.gather(reason) if found))
 

@@ -4,9 +4,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy as np
-
-from samestep.data.corpus import Corpus
+from samestep.data.phases import Phases, Skips
 from samestep.data.rows import Rows
 from samestep.model.inputs import Inputs
 from samestep.model.scores import Batch
@@ -29,23 +27,18 @@ class StepRows:
 
 
 class Stream:
-    """Step k, from 0, takes rows k * n to (k + 1) * n of the corpus, whatever the layout."""
+    """A step's rows are a function of its number and of `skips`, whatever the layout."""
 
-    def __init__(self, corpus: Corpus, objective: Objective, rows_per_step: int, layout: Layout) -> None:
-        self._corpus, self._objective, self._rows_per_step, self._layout = (
-            corpus,
-            objective,
-            rows_per_step,
-            layout,
-        )
+    def __init__(self, phases: Phases, objective: Objective, layout: Layout) -> None:
+        self._phases, self._objective, self._layout = phases, objective, layout
         self._reader = ThreadPoolExecutor(1, "samestep-rows")
-        self._ahead: dict[int, Future[Rows]] = {}
+        self._ahead: dict[tuple[int, Skips], Future[Rows]] = {}
 
-    def take(self, step: int) -> StepRows:
+    def take(self, step: int, skips: Skips = ()) -> StepRows:
         began, world = time.perf_counter(), self._layout.world
-        wanted = range(step, step + STEPS_AHEAD + 1)
-        self._ahead = {k: self._ahead.get(k) or self._reader.submit(self._read, k) for k in wanted}
-        reading = self._ahead[step]
+        wanted = [(step + ahead, tuple(map(tuple, skips))) for ahead in range(STEPS_AHEAD + 1)]
+        self._ahead = {key: self._ahead.get(key) or self._reader.submit(self._read, *key) for key in wanted}
+        reading = self._ahead[wanted[0]]
         failed = reading.exception() is not None
         waited = time.perf_counter() - began
 
@@ -64,13 +57,13 @@ class Stream:
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
 
-    def _read(self, step: int) -> Rows:
-        count, rank, size = self._rows_per_step, self._layout.data_rank, self._layout.data_size
-        first, end = count * rank // size, count * (rank + 1) // size
-        return self._corpus.train.read(np.arange(first, end, dtype=np.int64) + step * count)
+    def _read(self, step: int, skips: Skips) -> Rows:
+        count, rank = self._phases.at(step).recipe.rows_per_step, self._layout.data_rank
+        first, end = (count * share // self._layout.data_size for share in (rank, rank + 1))
+        return self._phases.read(step, first, end, skips)
 
     def _cut(self, rows: Rows, batching: MicroBatching) -> list[Inputs]:
-        size, packed = batching.rows, self._corpus.packed
+        size, packed = batching.rows, self._phases.corpus.packed
         return [
             Inputs.of_rows(rows[i : i + size], size, packed=packed) for i in range(0, batching.slots, size)
         ]

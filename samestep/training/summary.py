@@ -31,6 +31,8 @@ def summarise(job: Job, batching: MicroBatching, paths: FastPaths) -> list[tuple
     origin = f"from {recipe.model.pretrained}" if recipe.model.pretrained else "from scratch"
     rows, held_out = corpus.train.rows_per_epoch, sum(len(source) for source in corpus.val)
     steps = f"{counted(job.steps, 'step')} of {recipe.train.batch_tokens:,} tokens"
+    if len(job.phases) > 1:
+        steps = f"{counted(job.steps, 'step')}, {job.phases.tokens_after(job.steps):,} tokens"
     matrices = f", {optim.muon.lr:g} for the matrices" if optim.name == "muon" else ""
     rule = (
         f"{job.rule.name} in place of {optim.name}"
@@ -49,7 +51,8 @@ def summarise(job: Job, batching: MicroBatching, paths: FastPaths) -> list[tuple
             f"{counted(rows, 'row')} of {recipe.data.seq_len:,} tokens, {held_out:,} to validate",
         ),
         *(("", note) for note in corpus.notes),
-        ("length", f"{steps}, {job.epochs_after(job.steps):,.3g} epochs"),
+        ("length", f"{steps}, {job.phases.epochs_after(job.steps):,.3g} epochs"),
+        *(_phases(job) if len(job.phases) > 1 else []),
         *([("objective", job.code["objective"])] if "objective" in job.code else []),
         ("optimizer", f"{rule}, {schedule.name}, {schedule.warmup_steps} of warm-up"),
         *(("", _group(job, group)) for group in job.rule.groups),
@@ -64,6 +67,16 @@ def summarise(job: Job, batching: MicroBatching, paths: FastPaths) -> list[tuple
 def aligned(entries: list[tuple[str, str]]) -> str:
     width = max(len(label) for label, _ in entries) + 2
     return "\n".join(label.ljust(width) + text.replace("\n", "\n" + " " * width) for label, text in entries)
+
+
+def _phases(job: Job) -> Iterator[tuple[str, str]]:
+    for number, phase in enumerate(job.phases, start=1):
+        size = (
+            f"{phase.recipe.rows_per_step:,} x {phase.recipe.data.seq_len:,} tokens, {phase.tokens:,} in all"
+        )
+        passes = ", ".join(f"{name} {count:,.3g}" for name, count in job.phases.passes(phase).items())
+        yield f"phase {number}", f"steps {phase.start + 1:,} to {phase.end:,} of {size}\npasses: {passes}"
+        yield from (("", note) for note in phase.notes if phase.start)
 
 
 def _parameters(job: Job) -> str:

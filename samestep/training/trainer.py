@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from samestep.checkpoint.reading import folder_name
 from samestep.config import Overrides, RecipeLike, load_recipe
 from samestep.console import counted, warn
 from samestep.evaluation.own import Evals
@@ -24,7 +25,7 @@ from samestep.optim.schedule import rate_factors
 from samestep.parallel.allocator import return_freed_memory
 from samestep.parallel.launch import read_launch
 from samestep.parallel.layout import build_layout
-from samestep.parallel.micro_batching import micro_batching
+from samestep.parallel.micro_batching import MicroBatching, micro_batching
 from samestep.parallel.scoring import LayoutScorer
 from samestep.parallel.world import World, joined
 from samestep.training.agreement import agreed_batching, require_same_everywhere
@@ -32,12 +33,13 @@ from samestep.training.guard import Guard
 from samestep.training.job import open_job
 from samestep.training.metrics import Meter, Outcome, reduce_step
 from samestep.training.reporting import Reporter
-from samestep.training.resuming import load_optimizer, load_weights
+from samestep.training.resuming import Start, load_optimizer, load_weights, whole
 from samestep.training.run import Run
 from samestep.training.saving import Saver
 from samestep.training.stops import Stopped, Stops, explaining, stopping_without_data
 from samestep.training.stream import StepRows, Stream
 from samestep.training.summary import announce
+from samestep.training.watchdog import Watchdog
 
 OnStep = Callable[[dict[str, Any]], object]
 
@@ -85,30 +87,31 @@ class Trainer:
         )
         self._ready = False
 
-        with self._together() as world, self.stops:
-            # Where the run stands.
+        with self._together() as world, self.stops, self._watchdog(world):
+            # Where the run stands: at its start, at its checkpoint, or at its parent's.
             require_same_everywhere(job, world)
             start = self.run.find_start(world)
             if start is None:  # it is finished
                 return
             self.progress = start.progress
+            self.phase = job.phases.at(max(self.progress.step - 1, 0))
 
             # The model, a block at a time, as the layout wants it.
-            batching = agreed_batching(job.memory_model(), world, start.state)
-            self.fast_paths = job.fast_paths.checked(job.spec, launch, world, batching.rows)
+            batching = agreed_batching(job.memory_model(self.phase.start), world, start.state)
+            self.fast_paths = job.fast_paths.checked(job.spec, launch, world, batching.rows, batching.seq_len)
             compute = launch.compute(self.recipe, world.device, self.fast_paths.used)
             self.model = ModelBuilder(job.spec, compute, resuming=start.checkpoint is not None)
             self.parallel = build_layout(self.model, launch, world, batching)
             load_weights(start.checkpoint, self.parallel, job.spec.trained_shapes)
+            self._scorer().require_sound(job.spec.meta_model, packed=job.corpus.packed)
 
-            # The optimizer, over what this process holds of it.
+            # The optimizer, over what this process holds of the model; the guard; and the rows.
             self.optimizer = job.rule.build(job.spec, compute, self.parallel.pieces, self.parallel.sharing)
             load_optimizer(start.checkpoint, self.optimizer, self.progress.updates)
-            self.guard = Guard(self.progress, self.recipe.train, launch.precision, start.state)
-
-            self.stream = Stream(job.corpus, job.objective, self.recipe.rows_per_step, self.parallel)
-            self.scorer = LayoutScorer(self.parallel, job.context, partial(self.stops.check, world))
-            self.scorer.require_sound(job.spec.meta_model, packed=job.corpus.packed)
+            self.guard = Guard(
+                self.progress, self.recipe, job.corpus.tokenizer.vocab_size, launch, start.state
+            )
+            self.stream = Stream(job.phases, job.objective, self.parallel)
             announce(job, self.parallel, self.fast_paths)
         self._ready = True
 
@@ -121,14 +124,13 @@ class Trainer:
             self._evaluate_log_and_save()  # step 0 has a line too
             while (step := self.progress.step) < self.steps:
                 rows = self._begin_step(step)
+                # Gives objective.loss(scores, batch) / count, where the layout computes the head.
                 mean_loss = MeanLoss(self.job.objective, rows.count, rows.trained, self.guard.loss_scale)
 
                 for batch in rows.micro_batches:
                     self.stops.check(world)  # the weights are untouched, so a long step can be dropped
                     with self.parallel.accumulate():
-                        loss = self.parallel.forward(
-                            batch, mean_loss
-                        )  # objective.loss(scores, batch) / count
+                        loss = self.parallel.forward(batch, mean_loss)
                         self.parallel.backward(loss)
                 if not self.parallel.reduce_gradients():
                     self._halve_micro_batches(step)
@@ -147,11 +149,22 @@ class Trainer:
 
     def _begin_step(self, step: int) -> StepRows:
         self.stops.check_length(step)
+        world, phase = self.parallel.world, self.job.phases.at(step)
+        if phase is not self.phase:
+            self.phase = phase
+            self._rebatch(agreed_batching(self.job.memory_model(step), world, {}))
+
         self._step_began = time.perf_counter()
         # Afresh at each step, so that a checkpoint needs no generator's state.
-        world = self.parallel.world
         seed_torch(seed_for(self.recipe.seed, "dropout", step, world.rank), world.device)
-        return self.stream.take(step)
+        return self.stream.take(step, self.progress.skips)
+
+    def _rebatch(self, batching: MicroBatching) -> None:
+        before = self.parallel.batching
+        self.parallel.rebatch(batching)
+        if self.fast_paths.compiled and (before.rows, before.seq_len) != (batching.rows, batching.seq_len):
+            torch.compiler.reset()  # graphs of the old shape keep their memory, and count towards a limit
+        release_memory(self.parallel.world.device)
 
     def _halve_micro_batches(self, step: int) -> None:
         """A step that ran out of memory is taken again, if its size is `auto`."""
@@ -159,14 +172,11 @@ class Trainer:
         if size == 1 or self.recipe.train.micro_batch_size != "auto":
             raise torch.OutOfMemoryError("out of memory")
 
-        self.parallel.rebatch(micro_batching(self.recipe, self.launch, (size + 1) // 2))
+        self._rebatch(micro_batching(self.phase.recipe, self.launch, (size + 1) // 2))
         warn(
             f"step {step + 1} ran out of memory with {counted(size, 'row')} at a time. It is taken again, "
             f"and the run goes on, with {self.parallel.batching.rows}."
         )
-        if "cuda_graphs" in self.fast_paths.used:
-            torch.compiler.reset()  # the graphs of the old size keep their memory
-        release_memory(self.parallel.world.device)
 
     def _end_step(self, rows: StepRows, outcome: Outcome) -> None:
         seconds, rate_factor = time.perf_counter() - self._step_began, self.schedule(self.progress.step)
@@ -178,28 +188,54 @@ class Trainer:
         self.run.amend(self.fast_paths, self.parallel.batching)
 
     def _evaluate_log_and_save(self) -> None:
-        progress, last = self.progress, self.progress.step == self.steps
-        if progress.reported:  # before the checkpoint that the run resumed from
-            return
-        scores, samples = ({}, []) if self.guard.gives_up(last=last) else self._evaluate_if_due(last=last)
+        progress, guard, last = self.progress, self.guard, self.progress.step == self.steps
+        if not progress.reported:  # it may have been, before the checkpoint that the run resumed from
+            in_vain = guard.failure(last=last) and (progress.nonfinite_streak or guard.can_roll_back())
+            scores, samples = ({}, []) if in_vain else self._evaluate_if_due(last=last)
+            progress.report(scores)
+            self.reporter.log(progress.line, samples)
+            self.stops.ask(self.job.on_step, progress.line)
 
-        progress.report(scores)
-        self.reporter.log(progress.line, samples)
-        self.stops.ask(self.job.on_step, progress.line)
-        self.guard.require_healthy(last=last)
-        self.saver.save_if_due(progress)
+        if not (failure := guard.failure(last=last)):
+            self.saver.save_if_due(progress)
+        elif guard.can_roll_back():
+            self._roll_back(failure)
+        else:
+            if progress.guard.high and not progress.nonfinite_streak:
+                self.saver.save(progress)  # the user may judge otherwise
+            raise guard.error(failure)
+
+    def _roll_back(self, failure: str) -> None:
+        job, parallel = self.job, self.parallel
+        self.saver.wait()
+        folder = self.run.folder.checkpoints / folder_name(self.progress.guard.healthy_step or 0)
+        start = Start(whole(folder, parallel.world), {})
+        self.progress = self.guard.rolled_back(start.progress, job.phases, failure)
+        self.run.go_back(start)
+
+        self.reporter.close()
+        del self.optimizer, self.saver  # so that the state is not held twice
+        load_weights(start.checkpoint, parallel, job.spec.trained_shapes)
+        self.optimizer = job.rule.build(job.spec, self.model.compute, parallel.pieces, parallel.sharing)
+        load_optimizer(start.checkpoint, self.optimizer, self.progress.updates)
+        self.guard = Guard(
+            self.progress, self.recipe, job.corpus.tokenizer.vocab_size, self.launch, start.state
+        )
+
+        self._open_outputs()
+        self._evaluate_log_and_save()
 
     def _evaluate_if_due(self, *, last: bool) -> tuple[dict[str, Any], list[Any]]:
         step, every, sample_every = self.progress.step, self.recipe.eval.every, self.recipe.samples.every
         sample_every = every if sample_every is None else sample_every
-        scores, samples, began = {}, [], time.perf_counter()
+        scores, samples, began, batching = {}, [], time.perf_counter(), self.parallel.batching
         try:
             with stopping_without_data():
                 if last or step == 0 or (every and step % every == 0):
-                    scores = self.job.scores(self.scorer, self.parallel.batching.rows)
+                    scores = self.job.scores(self._scorer(), batching.rows * batching.seq_len)
                 broken = scores.get("val_loss", 0) is None or self.progress.nonfinite_streak
                 if (last or (step and sample_every and step % sample_every == 0)) and not broken:
-                    samples = self.job.evaluator.samples(self.scorer, step)
+                    samples = self.job.evaluator.samples(self._scorer(), step)
         except Stopped:
             self.reporter.log_unfinished(self.progress.line | self.progress.times())
             raise
@@ -213,22 +249,30 @@ class Trainer:
         with explaining(), joined(self.launch) as world, self.run.held(world):
             yield world
 
+    def _watchdog(self, world: World) -> Watchdog:
+        folder, minutes = self.run.folder.path / ".watchdog", self.recipe.guard.hang_minutes
+        return Watchdog(folder, minutes, world, lambda: self.stops.checks, self.run.mark_failed)
+
+    def _scorer(self) -> LayoutScorer:
+        context, world = self.job.context_after(self.progress.step), self.parallel.world
+        return LayoutScorer(self.parallel, context, partial(self.stops.check, world))
+
+    def _open_outputs(self) -> None:
+        run = self.run
+        self.reporter = Reporter(run.folder, run.trackers, self.progress.step, self.steps, self.job.evals)
+        self.saver = Saver(run, self.optimizer, self.guard, self.parallel.world)
+        self.stops.trouble = lambda: self.saver.has_failed()
+
     @contextmanager
     def _running(self) -> Iterator[World]:
         """However the loop ends, the run's folder says so. After a stop or the last step, it is saved."""
         self._ready, run, reason = False, self.run, None
-        with (
-            self._together() as world,
-            closing(run),
-            self.stops,
-            run.running(self.stops, self.fast_paths, self.parallel.batching),
-        ):
+        running = run.running(self.stops, self.fast_paths, self.parallel.batching)
+        with self._together() as world, closing(run), self.stops, self._watchdog(world), running:
             self.meter = Meter(self.job, world.device)
-            self.reporter = Reporter(run.folder, run.trackers, self.progress.step, self.steps, self.job.evals)
-            self.saver = Saver(run, self.optimizer, self.guard, world)
-            self.stops.trouble = self.saver.has_failed
+            self._open_outputs()
             try:
-                with closing(self.reporter), closing(self.stream), explaining(self.parallel):
+                with closing(self.stream), explaining(self.parallel):
                     yield world
             except Stopped as stop:
                 reason = str(stop)
@@ -236,14 +280,16 @@ class Trainer:
                 with suppress(Exception):
                     self.saver.wait()
                 raise
+            finally:
+                self.reporter.close()
 
             return_freed_memory()
-            run.end(self.saver.save(self.progress), reason)
+            run.end(self.saver.save(self.progress, finished=not reason), reason)
 
         # A sweep may keep its trainers, but not their models.
         self.parallel.close()
         self.stops.trouble = bool
-        del self.model, self.parallel, self.optimizer, self.stream, self.scorer, self.saver
+        del self.model, self.parallel, self.optimizer, self.stream, self.saver
 
     def _result(self) -> TrainResult:
         line, status = self.run.last_line, "finished" if self.run.is_finished else "stopped"

@@ -44,6 +44,7 @@ class Trial:
     packed: bool
     device: torch.device
     rows: int
+    seq_len: int
 
     def fault(self, path: FastPath) -> str | None:
         """How `path` differs from its plain form, if it does. Raises what either raises."""
@@ -96,7 +97,7 @@ class Trial:
             _drawing(self.device),
             len(self.spec.meta_model.get_output_embeddings().weight),
         )
-        tokens = min(self.rows * self.spec.recipe.data.seq_len, chunk_tokens(self.device.type, vocabulary))
+        tokens = min(self.rows * self.seq_len, chunk_tokens(self.device.type, vocabulary))
         # Logits this far apart make the softmax a good part of the gradient, beside the target.
         hidden, weight = draw(tokens, _HEAD_WIDTH).requires_grad_(), draw(vocabulary, _HEAD_WIDTH) / 2
         targets = torch.linspace(0, vocabulary - 1, tokens, device=self.device).long()
@@ -148,7 +149,7 @@ class Trial:
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in results.items()}
 
     def _batch(self) -> Inputs:
-        length, vocabulary = self.spec.recipe.data.seq_len, self.spec.config.get_text_config().vocab_size
+        length, vocabulary = self.seq_len, self.spec.config.get_text_config().vocab_size
         ids = torch.randint(vocabulary, (self.rows, length), generator=torch.Generator().manual_seed(0))
         example_lengths = length // 5 + 1 + torch.arange(self.rows)[:, None] % 3
         positions = torch.arange(length) % example_lengths if self.packed else None

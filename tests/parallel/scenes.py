@@ -78,6 +78,13 @@ class Scenes:
             "neox-bias": tuned("gpt_neox", method="bias"),
             "lora": tuned("gpt2", method="lora", rank=3),
             "muon": MUON,
+            "phases": {
+                "phases": [
+                    {"start": 1, "train": {"batch_tokens": 32}},
+                    {"start": 2, "data": {"seq_len": 24}, "train": {"batch_tokens": 11 * 24}},
+                ],
+                "data__isolate_documents": True,
+            },
             "own-lora": tuned("gpt2", method="lora", rank=3) | {"code": CODE},
             "z-loss-bf16": {
                 "arch": "llama",

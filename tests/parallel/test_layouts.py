@@ -49,7 +49,7 @@ LAYOUTS = {
         },
     ),
 }
-EXACT = ["gpt2", "llama-chat", "neox-bias", "lora", "muon", "own-lora"]
+EXACT = ["gpt2", "llama-chat", "neox-bias", "lora", "muon", "own-lora", "phases"]
 WITH_FP16 = ["ddp", "fsdp", "pipeline", "pipeline-copies"]  # DeepSpeed has none on a CPU
 
 

@@ -256,7 +256,7 @@ def test_rounding_that_flips_a_router_is_no_fault_but_a_leak_is(replies, take_pa
         **WIDE,
     )
     job = open_job(recipe, Launch("single", 1, "cpu", "bf16"))
-    trial = Trial(job.spec, job.launch, [], True, CPU, 16)
+    trial = Trial(job.spec, job.launch, [], True, CPU, 16, recipe.data.seq_len)
     assert bool(trial.fault("flex_attention")) == leaks
 
     monkeypatch.setattr(trials, "_NOISE_MARGIN", 0)
@@ -311,7 +311,7 @@ def test_a_kernel_that_fails_on_one_process_is_dropped_by_all(text, monkeypatch)
     recipe = tiny_recipe("unused", text, train__device="cpu")
     job = open_job(recipe, read_launch(recipe))
     monkeypatch.setattr(World, "gather", lambda self, mine: [mine, ("it failed on the other",)])
-    assert job.fast_paths.checked(job.spec, job.launch, World(CPU), 2).fallbacks == {
+    assert job.fast_paths.checked(job.spec, job.launch, World(CPU), 2, 16).fallbacks == {
         "fused_optimizer": "it failed on the other"
     }
 
@@ -355,7 +355,7 @@ def test_cuda_graphs_are_left_out_where_weights_move(text, monkeypatch, capsys):
     monkeypatch.setattr("samestep.training.fast_paths.has_compiler", lambda _: True)
     recipe = tiny_recipe("unused", text, train={"compile": True, "compile_mode": "reduce-overhead"})
     jobs = (open_job(recipe, Launch(name, 8, "cuda", "bf16")) for name in ("ddp", "fsdp"))
-    ddp, fsdp = (job.fast_paths.checked(job.spec, job.launch, World(CPU), 2) for job in jobs)
+    ddp, fsdp = (job.fast_paths.checked(job.spec, job.launch, World(CPU), 2, 16) for job in jobs)
 
     assert ddp.used == [*fsdp.used, "cuda_graphs"]
     assert "compiled_blocks" in fsdp.used
