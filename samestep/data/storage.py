@@ -178,7 +178,10 @@ class _HubCommit:
     def find(self, path: str, detail: bool) -> dict[str, Any]:
         given, pinned = self._roots
         found: Any = self._fs.find(self._pinned(path), detail=detail)
-        return {given + name.removeprefix(pinned): info for name, info in found.items()}
+        # For the path of a file, huggingface_hub 1 gives no details.
+        return {
+            given + name.removeprefix(pinned): info or self._fs.info(name) for name, info in found.items()
+        }
 
     def info(self, path: str, refresh: bool) -> dict[str, Any]:
         return self._fs.info(self._pinned(path))
