@@ -70,7 +70,7 @@ def test_a_source_may_be_a_url(url):
     assert samestep.load_recipe("quickstart", {"data.train": url}).data.train[0].path == url
 
 
-@pytest.mark.parametrize("key", ["data.train", "tokenizer", "run_dir"])
+@pytest.mark.parametrize("key", ["data.train", "checkpoint.mirror", "tokenizer", "run_dir"])
 @pytest.mark.parametrize(
     "url",
     [

@@ -43,7 +43,7 @@ class Mirror:
         self._seen: dict[str, int] = {}  # the step of each checkpoint that the run folder has held
         self._abandoned: set[str] = set()
         self._waiting: _Push | None = None
-        self._is_due = self._is_closing = self._is_behind = False
+        self._is_accepted = self._is_due = self._is_closing = self._is_behind = False
         self._thread: threading.Thread | None = None
 
     def check(self, forked_from: str | None = None) -> None:
@@ -72,8 +72,9 @@ class Mirror:
         with suppress(FileNotFoundError):
             self._abandoned = set(json.loads(self._abandoned_file.read_bytes()))
 
+        fetched = None
         try:
-            return self._restore()
+            fetched = self._restore()
         except StorageError as error:
             if not self._drop_abandoned():
                 raise InputError(
@@ -81,10 +82,12 @@ class Mirror:
                     f"again once it answers, or unset {KEY}."
                 ) from None
             warn(f"{KEY}: {error} The run goes on from its own folder.")
-            return None
         finally:
             remove(self._scratch)
             self._seen |= {digest_of(held): step for step, held in self._held().items()}
+
+        self._is_accepted = True
+        return fetched
 
     def push(self, folder: Path) -> None:
         """Copy the run's newest checkpoint, with run.json and the journals, in the background."""
@@ -113,6 +116,8 @@ class Mirror:
 
     def close(self, wait: bool) -> bool:
         """Copy the run as it ends, and return whether the mirror has it. Unless `wait`, be brief."""
+        if not self._is_accepted:  # it was refused, so nothing may be written there
+            return False
         if self._run.record_file.exists() and (folders := checkpoint_folders(self._run.checkpoints)):
             self.push(folders[max(folders)])
 

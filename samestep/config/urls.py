@@ -47,6 +47,8 @@ def refuse_urls(recipe: Recipe, *, maybe_stored: bool) -> None:
             elif not (maybe_stored and source.fetch):
                 places.append((key, source.hub or source.path))
 
+    if recipe.checkpoint.mirror:
+        require_usable_url(recipe.checkpoint.mirror, "checkpoint.mirror", MIRROR_SCHEMES)
     for key, place in places:
         if isinstance(place, str):
             refuse_url(place, key)

@@ -308,6 +308,15 @@ def test_another_runs_mirror_is_refused_and_left_as_it_is(machine, url, tmp_path
     assert files_of(Path(url)) == before
 
 
+def test_closing_a_refused_mirror_writes_nothing(tmp_path):
+    run = RunFolder(shutil.copytree(RELEASED, tmp_path / "a"))
+    mirror = Mirror(str(run.path / "inside"), run)
+    with pytest.raises(InputError, match="overlaps run_dir"):
+        mirror.check()
+    assert not mirror.close(wait=True)
+    assert files_of(run.path) == files_of(RELEASED)
+
+
 def test_a_place_that_cannot_be_a_mirror_is_refused(machine, bucket, tmp_path, monkeypatch):
     shutil.copytree(RELEASED, tmp_path / "a-run")
     bucket.proxy.inject("deny", "PUT")
