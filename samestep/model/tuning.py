@@ -13,7 +13,6 @@ from samestep.config.training import Tuning
 from samestep.errors import InputError, first_line, suggestion
 from samestep.model.anatomy import LINEAR
 from samestep.model.scratch import drawing
-from samestep.model.transformers_internals import is_adapter as is_adapter
 from samestep.model.transformers_internals import is_adapter_input, share_adapters
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from samestep.config import Recipe
 from samestep.model.anatomy import LINEAR, blocks_of, count_parameters, count_trained
 from samestep.model.building import Compute
 from samestep.model.head import chunk_tokens
-from samestep.model.tuning import is_adapter
+from samestep.model.transformers_internals import is_adapter
 from samestep.optim.muon import scratch_bytes
 from samestep.optim.rules import UpdateRule
 from samestep.parallel.launch import Launch

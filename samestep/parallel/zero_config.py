@@ -145,6 +145,8 @@ def engine_config(
 
     wishes: Settings = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     wishes |= {"gradient_clipping": 0.0, "fp16.loss_scale": 1.0}  # the trainer does both, as on every layout
+    # It also says which micro-batch is a step's last, so DeepSpeed has no count to divide by.
+    wishes |= {"gradient_accumulation_steps": 1, "train_batch_size": rows * processes}
 
     for key, value in (_decided(recipe, precision) | sizes | wishes).items():
         *parents, last = key.split(".")

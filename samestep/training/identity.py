@@ -133,7 +133,10 @@ def _require_same_code(old: dict[str, Any], new: dict[str, Any], recipe: Recipe)
         if old.get(key) != new.get(key):
             raise _another_run(recipe, f"{key}: {old.get(key, 'the built-in one')} before, {new[key]} now")
     if old.get("model") != new.get("model"):
-        raise _another_run(recipe, "model.pretrained: its own code is not what the run began with")
+        raise _another_run(
+            recipe,
+            "model.pretrained: its own code (--trust-remote-code) is not what the run began with",
+        )
 
 
 def _require_same_phases(old: dict[str, Any], new: dict[str, Any], step: int, recipe: Recipe) -> None:

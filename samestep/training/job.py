@@ -20,6 +20,7 @@ from samestep.evaluation.own import Evals, own_scores
 from samestep.files import require_writable, user_path
 from samestep.model.anatomy import context_of
 from samestep.model.configuration import without_dropout
+from samestep.model.custom import is_custom
 from samestep.model.opening import open_base, open_spec
 from samestep.model.scorer import Scorer
 from samestep.model.spec import ModelSpec
@@ -141,6 +142,12 @@ def _require_placeable(spec: ModelSpec, launch: Launch) -> None:
         raise InputError(
             f"parallel.pipeline_stages: this {spec.config.model_type} cannot keep packed examples apart, "
             "as a pipeline needs. Use ZeRO-3 or FSDP."
+        )
+    hub = spec.recipe.hub
+    if hub.repo_id and hub.checkpoints and is_custom(spec.meta_model) and not spec.code_fingerprint:
+        raise InputError(
+            "hub.checkpoints: another process exports them, and it lacks a class that was registered in "
+            "Python. Set it to false, to push only the final model."
         )
     # Shards are reduced layer by layer, so processes that skipped different layers would mix them up.
     if launch.sharded and any(getattr(module, "layerdrop", 0) for module in spec.meta_model.modules()):

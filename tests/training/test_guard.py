@@ -116,7 +116,7 @@ def test_a_run_that_ends_diverged_fails_and_keeps_its_last_healthy_checkpoint(tm
 
     for _ in range(2):  # the same command does not pass it off as finished
         with pytest.raises(TrainingError, match=f"rose at step {blow_up + 2}.*fork.step={blow_up}"):
-            train(recipe, {"optim.lr": 1})
+            train(recipe, {"optim.lr": 3, "optim.weight_decay": 0, "schedule.name": "constant"})
     assert (record_of(run)["status"], (run / "model").exists()) == ("failed", False)
     # The next checkpoint follows a step with a usual loss, but it is that step which did the harm.
     assert kept(run) == [blow_up, blow_up + 5, blow_up + 6]

@@ -155,7 +155,8 @@ def test_another_programs_folder_is_not_overwritten(tmp_path, text):
 def test_rotation_keeps_the_newest_and_the_best(tmp_path, text, background):
     policy = {"every": 1, "keep": 1, "keep_best": True, "background": background}
     train(
-        tiny_recipe(tmp_path, text, checkpoint=policy, eval__every=1, optim__lr=3, schedule__name="constant")
+        tiny_recipe(tmp_path, text, checkpoint=policy, eval__every=1, optim__lr=3, schedule__name="constant"),
+        {"guard.spikes": "off"},  # the rate is meant to make later steps worse
     )
     losses = curve(tmp_path, "val_loss")
     best = losses.index(min(losses))
