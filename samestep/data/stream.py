@@ -1,6 +1,7 @@
 """The endless stream of training rows. Row n is a function of n, so a run's place in it is one integer."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -132,9 +133,12 @@ class RowStream:
 
 def gathered(owners: Ids, draws: Ids, read: Callable[[int, Ids], Rows]) -> Rows:
     """The rows of `draws`, in order, with one call of `read` for each owner."""
-    parts = [read(owner, draws[owners == owner]) for owner in np.unique(owners).tolist()]
-    if len(parts) == 1:
-        return parts[0]
+    present = np.unique(owners).tolist()
+    if len(present) == 1:
+        return read(present[0], draws)
+
+    with ThreadPoolExecutor(min(len(present), 32)) as pool:  # sources in a bucket wait side by side
+        parts = list(pool.map(lambda owner: read(owner, draws[owners == owner]), present))
     return Rows.joined(parts)[np.argsort(np.argsort(owners, kind="stable"))]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from samestep.checkpoint.journal import Line
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Recipe
-from samestep.files import cache_folder, user_path
+from samestep.files import cache_folder, is_url, user_path
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
@@ -48,7 +48,7 @@ def without_folders(text: str, paths: list[str]) -> str:
 
     Relative paths, and those with spaces, cannot be told from prose unless they begin as one of `paths` does.
     """
-    known = [user_path(path) for path in paths] + [cache_folder(), Path.cwd() / "_"]
+    known = [user_path(path) for path in paths if not is_url(path)] + [cache_folder(), Path.cwd() / "_"]
     spellings = {form for path in known for form in (path, path.absolute(), path.resolve())}
     folders = {str(folder) for path in spellings for folder in [path, *path.parents] if folder.name}
     starts = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))

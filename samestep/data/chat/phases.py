@@ -23,7 +23,7 @@ from samestep.data.chat.packing import PackedRows, windows
 from samestep.data.chat.sources import Subset, packing_note, subsets_of
 from samestep.data.chat.template import Template
 from samestep.data.fingerprints import fingerprint_of
-from samestep.data.reading import find_files
+from samestep.data.remote import source_files
 from samestep.data.rows import Ids, Rows, RowSource
 from samestep.data.sources import source_names
 from samestep.data.spans import Spans, numbers_in
@@ -171,7 +171,7 @@ def _keys(data: Data) -> list[str]:
     """What makes two entries one source: the same files, however they are spelt, read in the same way."""
     keys, seen = [], Counter[str]()
     for source in data.train:
-        files = [str(path.resolve()) for path in find_files(source.path)] if source.path else None
+        files = [str(path.resolve()) for path in source_files(source.path)] if source.path else None
         origin = files or (source.hub, source.name, source.split or "train", source.revision)
         key = fingerprint_of(origin, source.fields)
         keys.append(f"{key}/{seen[key]}")

@@ -13,7 +13,7 @@ from samestep.data.chat.encoding import ExampleEncoder
 from samestep.data.chat.packing import Hashes, PackedRows, unseen, windows
 from samestep.data.chat.records import Records
 from samestep.data.chat.released import ReleasedTemplate
-from samestep.data.reading import find_files
+from samestep.data.remote import source_files
 from samestep.data.sources import source_names, source_weights
 from samestep.data.splits import document_splits
 from samestep.data.stream import RowStream
@@ -116,7 +116,7 @@ def subsets_of(data: Data, encoder: ExampleEncoder, notes: list[str]) -> tuple[l
 def _by_split(source: Source) -> dict[str, list[Path]]:
     splits: dict[str, list[Path]] = {"train": [], "val": [], "test": []}
     if source.path is not None:
-        files = find_files(source.path)
+        files = source_files(source.path)
         for path, split in zip(files, document_splits(files), strict=True):
             splits[split].append(path)
     return splits

@@ -16,7 +16,6 @@ from samestep.data.text.rows import DocumentRows, SourceTokens
 from samestep.data.text.sources import Splits, TextSource, find_sources
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
-from samestep.files import user_path
 
 # Smaller files, such as an empty __init__.py, are alike by chance.
 _TELLING_BYTES = 256
@@ -93,7 +92,7 @@ def _divided(
 
 def _training_tokens(splits: Splits) -> Tokens:
     """A validation or test shard is trained on only when the recipe names that very file."""
-    if not splits.train and not user_path(splits.source.origin).is_file():
+    if not splits.train and not splits.source.is_file:
         raise InputError(
             f"data.train: {splits.source.origin} holds only validation or test shards. Add its training "
             "shards, or prepare it again in an empty folder."

@@ -18,6 +18,7 @@ from samestep.data.remote import find_remote, source_files
 from samestep.data.shards import folder as shard_folders
 from samestep.data.shards.streaming import BLOCK_BYTES
 from samestep.errors import InputError
+from samestep.publishing.privacy import without_folders
 from tests.buckets import bucket, s3_server  # noqa: F401
 
 RELEASED = Path(__file__).parents[2] / "fixtures" / "shards-v1"
@@ -135,6 +136,22 @@ def test_documents_are_fetched_once_for_each_version(bucket, tmp_path):
     bucket.proxy.requests.clear()
     corpus(url)
     assert not [path for _, path in bucket.proxy.requests if "train.jsonl" in path]
+
+
+def test_chat_records_come_from_a_bucket_too(bucket, replies):
+    url, chat = bucket.upload(replies, replies.name), {"kind": "chat", "seq_len": 96, "val_fraction": 0.1}
+    assert_same(corpus(url, **chat), corpus(replies, **chat))
+
+
+def test_a_validation_shard_trains_only_if_it_is_named(bucket):
+    url = bucket.upload(RELEASED, "web")
+    assert_same(corpus(f"{url}/val_000000.npy", None), corpus(RELEASED / "val_000000.npy", None))
+    with pytest.raises(InputError, match="holds only validation or test shards"):
+        corpus(f"{url}/val_*.npy", None)
+
+
+def test_a_url_among_the_sources_does_not_stop_a_model_card():
+    assert without_folders("read /home/me/a.txt", ["s3://bucket/web"]) == "read a.txt"
 
 
 def test_a_step_asks_for_its_blocks_at_once_and_later_ones_for_nothing(bucket, shards):
