@@ -199,8 +199,6 @@ def new_bucket(port):
 
 @pytest.fixture(scope="session")
 def s3_server():
-    pytest.importorskip("s3fs")
-    pytest.importorskip("moto")
     with serving() as port:
         yield port
 
