@@ -7,6 +7,7 @@
 A slice is a stretch of the flattened tensor. A tensor that lies whole in one part has its true shape there.
 Each tensor's `state`, and the index's `optimizer`, which belongs to no tensor, are trees of `optim/state.py`.
 Format 1 had neither: all of a part's keys were sliced, and Adam's count was the run's `updates`.
+An index may list `buffers`, such as routing biases. Each lies whole in the first part, as "buffer/NAME".
 """
 
 import json
@@ -31,6 +32,7 @@ from samestep.optim.state import unpack
 FORMAT_VERSION = 2
 INDEX = "index.json"
 STOCK = "stock"
+BUFFER = "buffer"
 
 
 class Damaged(InputError):
@@ -86,6 +88,7 @@ class _Index(_Entry):
     state: _State
     tensors: dict[str, _Tensor]
     files: dict[_FileName, _File]
+    buffers: list[str] = []
 
 
 def folder_name(step: int) -> str:
@@ -148,6 +151,10 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         return self.index["state"]
 
+    @property
+    def buffers(self) -> list[str]:
+        return self.index.get("buffers", [])
+
     def damage(self, share: int = 0, shares: int = 1) -> str | None:
         """What is wrong with the files, or with one of several `shares` of them."""
         for name, expected in sorted(self.index["files"].items())[share::shares]:
@@ -167,6 +174,14 @@ class Checkpoint:
     def weight(self, name: str) -> Tensor:
         pieces = [piece for _, piece in self._pieces(name, "weight", 0, math.inf)]
         return torch.cat(pieces or [torch.empty(0)]).view(self.index["tensors"][name]["shape"])
+
+    def buffer(self, name: str, initial: Tensor) -> Tensor:
+        """As it was saved. One that the checkpoint does not hold still had its `initial` value."""
+        if name not in self.buffers:
+            return initial
+        if (found := self._read(part_name(0), f"{BUFFER}/{name}")).shape != initial.shape:
+            raise InputError(f"{self.path}: its {name} has another shape, so it is not of this model.")
+        return found.to(initial.dtype, copy=True)
 
     def stretch(self, name: str, key: str, start: int, like: Tensor) -> Tensor:
         """As many numbers as `like` has, from `start` on, with its shape and on its device."""

@@ -4,13 +4,13 @@ import math
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 
-from samestep.checkpoint.reading import FORMAT_VERSION, INDEX, STOCK, index_checksum, part_name
+from samestep.checkpoint.reading import BUFFER, FORMAT_VERSION, INDEX, STOCK, index_checksum, part_name
 from samestep.checkpoint.tensor_files import Checksum, checksum_of, write_tensors
 from samestep.files import flush_to_disk, remove, write_json
 from samestep.optim.state import Packed
@@ -37,6 +37,7 @@ class Snapshot:
     # Of these, the main process's are written.
     optimizer: Packed
     stock_files: Mapping[str, bytes]
+    buffers: Mapping[str, Tensor] = field(default_factory=dict)  # those that training may move
 
     def copied(self) -> Self:
         """On the host, and safe from further updates."""
@@ -45,7 +46,8 @@ class Snapshot:
             return replace(packed, tensors={key: t.to("cpu", copy=True) for key, t in packed.tensors.items()})
 
         slices = [replace(s, weight=s.weight.to("cpu", copy=True), state=copy(s.state)) for s in self.slices]
-        return replace(self, slices=slices, optimizer=copy(self.optimizer))
+        buffers = {name: buffer.to("cpu", copy=True) for name, buffer in self.buffers.items()}
+        return replace(self, slices=slices, optimizer=copy(self.optimizer), buffers=buffers)
 
 
 # A file, and for each of its slices the name, start, length and tree of state.
@@ -84,6 +86,7 @@ def _start(draft: Path, stock_files: Mapping[str, bytes]) -> None:
 
 def _write_part(draft: Path, snapshot: Snapshot, rank: int) -> _Written:
     tensors = {f"{key}/": tensor for key, tensor in snapshot.optimizer.tensors.items() if rank == 0}
+    tensors |= {f"{BUFFER}/{name}": buffer for name, buffer in snapshot.buffers.items() if rank == 0}
     for piece in snapshot.slices:
         shape = snapshot.shapes[piece.name]
         for key, tensor in {"weight": piece.weight, **piece.state.tensors}.items():
@@ -111,6 +114,8 @@ def _finish(draft: Path, folder: Path, snapshot: Snapshot, parts: Sequence[_Writ
 
     index = {"format_version": FORMAT_VERSION, "state": snapshot.state, "tensors": tensors, "files": files}
     index["optimizer"] = snapshot.optimizer.tree
+    if snapshot.buffers:
+        index["buffers"] = list(snapshot.buffers)
     write_json(draft / INDEX, index | {"xxh3": index_checksum(index)})
     remove(folder)
     draft.rename(folder)

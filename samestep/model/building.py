@@ -15,6 +15,7 @@ from samestep.model.compiling import compile_blocks, compile_head_step
 from samestep.model.head import eager_step
 from samestep.model.language_model import LanguageModel
 from samestep.model.meta import materialize
+from samestep.model.routing import Routing
 from samestep.model.spec import ModelSpec
 
 # Each has a plain form that gives the same step.
@@ -42,6 +43,7 @@ class ModelBuilder:
         self.resuming = resuming
 
         self.model = model = spec.build().train()
+        self.routing = Routing(model, spec.initial, compute.device)
         settings, fast = spec.recipe.train, compute.fast_paths
         head_step = compile_head_step(settings) if "fused_head" in fast else eager_step
         self.language_model = LanguageModel(
@@ -52,6 +54,7 @@ class ModelBuilder:
             unpacks=spec.unpacks,
             pads=compute.in_lockstep or not spec.behaviour.minds_padding,
             aux_weight=aux_loss_weight(spec.config),
+            routing=self.routing,
         )
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
 

@@ -68,13 +68,18 @@ class Inputs:
         starts[:, 0] = True
         return starts.flatten().cumsum(0).view_as(starts) - 1
 
-    def unpadded(self) -> Tensor:
-        """The tokens of examples that have a target, and in any case the first: [rows, length]."""
+    def real(self) -> Tensor:
+        """The tokens of examples that have a target, so no padding and no filling: [rows, length]."""
         examples = self.examples().flatten()
         trained = examples if self.chosen is None else examples[self.chosen]
         kept = torch.zeros_like(examples, dtype=torch.bool).index_fill_(0, trained, True)[examples]
-        kept[0] = True
         return kept.view_as(self.input_ids)
+
+    def unpadded(self) -> Tensor:
+        """The real tokens, and in any case the first, since a router's loss is a mean over these."""
+        kept = self.real()
+        kept[0, 0] = True
+        return kept
 
     def select(self, values: Tensor) -> Tensor:
         """From [rows, length, width] to [trained, width]."""

@@ -1,7 +1,7 @@
 """A stock model's forward pass, ending in a loss instead of logits."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -14,6 +14,7 @@ from samestep.model.anatomy import has_z_loss
 from samestep.model.attention import packing_mask, takes_masks
 from samestep.model.head import FullLogits, Head, Step, eager_step
 from samestep.model.inputs import Inputs
+from samestep.model.routing import Routing
 from samestep.model.scores import Batch, Scores
 from samestep.model.unpacking import unpack
 
@@ -54,6 +55,7 @@ class LanguageModel(nn.Module):
         unpacks: bool = False,
         pads: bool = True,
         aux_weight: float = 0.0,
+        routing: Routing | None = None,
     ) -> None:
         super().__init__()
         self.model = model
@@ -63,6 +65,7 @@ class LanguageModel(nn.Module):
         self.unpacks = unpacks
         self.pads = pads
         self.aux_weight = aux_weight
+        self.routing = routing
 
         self._z_loss = has_z_loss(model.config)
         may_chunk = type(model.get_output_embeddings()) is nn.Linear and not self._z_loss
@@ -108,6 +111,12 @@ class LanguageModel(nn.Module):
 
     def _call(self, batch: Inputs, want: Want, hidden: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """What the model gives as its logits, and the sum of its auxiliary loss if one is wanted."""
+        with self.routing.counting(batch) if self.routing and isinstance(want, StepLoss) else nullcontext():
+            return self._logits_and_aux(batch, want, hidden)
+
+    def _logits_and_aux(
+        self, batch: Inputs, want: Want, hidden: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
         inputs = self._inputs(batch, hidden)
         if not isinstance(want, StepLoss) or not self.aux_weight:
             return self.model(**inputs).logits, []

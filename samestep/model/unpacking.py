@@ -21,8 +21,8 @@ class _Padded(Inputs):
 
     own: Tensor | None = None  # [rows, length]
 
-    def unpadded(self) -> Tensor:
-        return super().unpadded() if self.own is None else self.own
+    def real(self) -> Tensor:
+        return super().real() if self.own is None else super().real() & self.own
 
 
 def unpack(batch: Inputs, *, pads: bool = True) -> tuple[list[Inputs], Inputs]:
@@ -58,7 +58,6 @@ def unpack(batch: Inputs, *, pads: bool = True) -> tuple[list[Inputs], Inputs]:
             sources = starts[first:end, None] + places[:width] * own
 
         wanted = targets[sources].where(own, IGNORE)
-        own[0, 0] = True  # a router's loss is a mean over these
         parts.append(replace(_Padded.of(ids[sources], wanted), own=own).to(device))
         chosen.append(sources[wanted != IGNORE])
 
