@@ -189,7 +189,7 @@ def _whole(folder: Path) -> Path:
 
 
 def _spec(checkpoint: Checkpoint, base: str | None, trusted: bool) -> ModelSpec:
-    """With the base model if there is need: a checkpoint holds no frozen weight, and no buffer."""
+    """With the base model if there is need: a checkpoint holds no frozen weight, and not every buffer."""
     recipe, stock = load_recipe(checkpoint.state["recipe"]), checkpoint.path / STOCK
     if not trusted and _ran_own_code(stock):  # a class of Transformers' with its type must not stand in
         raise InputError(f"{checkpoint.path} needs code of its own. {TO_TRUST}")

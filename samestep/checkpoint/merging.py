@@ -86,6 +86,9 @@ def _merged(checkpoints: Sequence[Checkpoint], spec: ModelSpec, stock: PreTraine
         return _mean(checkpoint.weight(name) for checkpoint in checkpoints)
 
     weight = spec.initial(name)
+    if any(name in checkpoint.buffers for checkpoint in checkpoints):
+        return _mean(checkpoint.buffer(name, weight) for checkpoint in checkpoints)
+
     down, up = adapter_names(name)
     if checkpoints[0].shape(down) is None:
         return weight

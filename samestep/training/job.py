@@ -31,6 +31,7 @@ from samestep.optim.rules import UpdateRule, choose_rule
 from samestep.parallel.launch import Launch
 from samestep.parallel.memory import MemoryModel
 from samestep.publishing.hub import check_access
+from samestep.training.experts import require_routing_bias
 from samestep.training.fast_paths import FastPaths, choose_fast_paths
 from samestep.training.identity import code_of, identity_of
 from samestep.training.metrics import finite, require_free_names
@@ -108,6 +109,7 @@ def open_job(
     corpus, steps = phases.corpus, phases.steps
     spec = open_spec(recipe, base, corpus.tokenizer)
     _require_placeable(spec, launch)
+    require_routing_bias(spec)
 
     # `plan` may be for GPUs that this machine lacks.
     cpu = torch.device("cpu")

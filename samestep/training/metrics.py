@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _OWN_NAMES = {
     *("step", "tokens", "loss", "grad_norm", "lr", "epoch", "aux_loss", "loss_scale", "skipped", "spike"),
     *("tokens_per_s", "tokens_per_s_per_device", "peak_memory_gib", "mfu", *TIMES),
-    *("val_loss", "val_perplexity", "val_bpb"),
+    *("val_loss", "val_perplexity", "val_bpb", "expert_load", "idle_experts"),
 }
 
 

@@ -1,7 +1,6 @@
 """Finding the checkpoint to go on from, and loading it into any layout."""
 
 import shutil
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +16,7 @@ from samestep.config.campaign import Fork
 from samestep.console import counted, warn
 from samestep.errors import InputError
 from samestep.files import remove, user_path
+from samestep.model.building import ModelBuilder
 from samestep.optim.optimizer import Optimizer
 from samestep.parallel.layout import Layout
 from samestep.parallel.world import World
@@ -120,7 +120,7 @@ def rewind(run: RunFolder, start: Start) -> None:
 
 
 @torch.no_grad()
-def load_weights(checkpoint: Checkpoint | None, layout: Layout, trained: Collection[str]) -> None:
+def load_weights(checkpoint: Checkpoint | None, layout: Layout, model: ModelBuilder) -> None:
     """Each process reads just the stretches that it holds."""
     if not checkpoint:
         return
@@ -128,9 +128,11 @@ def load_weights(checkpoint: Checkpoint | None, layout: Layout, trained: Collect
         if piece.weight.numel():
             piece.weight.copy_(checkpoint.stretch(piece.name, "weight", piece.start, piece.weight))
     layout.loaded()
+    for name, bias in model.routing.biases.items():
+        bias.copy_(checkpoint.buffer(name, model.spec.initial(name)))
 
     # The first release trained tensors that get no gradient, and adapted a shared weight several times.
-    if unread := [name for name in checkpoint.index["tensors"] if name not in trained]:
+    if unread := [name for name in checkpoint.index["tensors"] if name not in model.spec.trained_shapes]:
         warn(
             f"{checkpoint.path} holds {counted(len(unread), 'tensor')} that should not have trained, such as "
             f"{unread[0]}. The run goes on without those changes."

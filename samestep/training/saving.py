@@ -15,6 +15,7 @@ from samestep.console import warn
 from samestep.errors import TrainingError
 from samestep.files import flush_to_disk, remove
 from samestep.model.anatomy import count_trained
+from samestep.model.routing import Routing
 from samestep.optim.optimizer import Optimizer
 from samestep.parallel.world import World
 from samestep.training.guard import Guard
@@ -28,9 +29,10 @@ COPY_SHARE = 0.5
 class Saver:
     """All processes make the same calls."""
 
-    def __init__(self, run: Run, optimizer: Optimizer, guard: Guard, world: World) -> None:
+    def __init__(self, run: Run, optimizer: Optimizer, routing: Routing, guard: Guard, world: World) -> None:
         job, start = run.job, run.start
         self._run, self._optimizer, self._guard, self._world = run, optimizer, guard, world
+        self._routing = routing
         self._settings, self._launcher = job.recipe.checkpoint, job.launch.launcher
         self._epochs_after, self._shapes = job.phases.epochs_after, job.spec.trained_shapes
         self._stock_files = world.on_main(lambda: stock_files(job.spec, job.corpus))
@@ -110,7 +112,8 @@ class Saver:
         optimizer = self._optimizer
         owned = [piece for piece in optimizer.pieces if piece.owned and piece.weight.numel()]
         slices = [Slice(p.name, p.start, p.weight.detach(), optimizer.state_of(p)) for p in owned]
-        return Snapshot(state, self._shapes, slices, optimizer.shared_state(), self._stock_files)
+        shared, buffers = optimizer.shared_state(), self._routing.biases
+        return Snapshot(state, self._shapes, slices, shared, self._stock_files, buffers)
 
     def _write(self, snapshot: Snapshot, world: World, healthy: bool) -> None:
         progress, began = snapshot.state["progress"], time.monotonic()

@@ -11,6 +11,7 @@ from samestep.model.stopping import warn_if_cannot_stop
 from samestep.optim.groups import Group
 from samestep.parallel.layout import Layout
 from samestep.parallel.micro_batching import MicroBatching
+from samestep.training.experts import routing_notes
 from samestep.training.fast_paths import FastPaths
 from samestep.training.job import Job
 
@@ -104,6 +105,7 @@ def _model_notes(job: Job) -> Iterator[str]:
         yield f"{kind} cannot keep packed examples apart, so each runs by itself: the same step, but slower"
     if behaviour.minds_padding and job.launch.gathers_weights:
         yield f"{job.launch.name} pads them, which may move this model's loss a little; DDP and ZeRO-2 do not"
+    yield from routing_notes(job.spec)
 
 
 def _trained_names(job: Job) -> str:

@@ -29,6 +29,7 @@ from samestep.parallel.micro_batching import MicroBatching, micro_batching
 from samestep.parallel.scoring import LayoutScorer
 from samestep.parallel.world import World, joined
 from samestep.training.agreement import agreed_batching, require_same_everywhere
+from samestep.training.experts import balance, load_metrics, step_loads
 from samestep.training.guard import Guard
 from samestep.training.job import open_job
 from samestep.training.metrics import Meter, Outcome, reduce_step
@@ -102,7 +103,7 @@ class Trainer:
             compute = launch.compute(self.recipe, world.device, self.fast_paths.used)
             self.model = ModelBuilder(job.spec, compute, resuming=start.checkpoint is not None)
             self.parallel = build_layout(self.model, launch, world, batching)
-            load_weights(start.checkpoint, self.parallel, job.spec.trained_shapes)
+            load_weights(start.checkpoint, self.parallel, self.model)
             self._scorer().require_sound(job.spec.meta_model, packed=job.corpus.packed)
 
             # The optimizer, over what this process holds of the model; the guard; and the rows.
@@ -157,6 +158,7 @@ class Trainer:
         self._step_began = time.perf_counter()
         # Afresh at each step, so that a checkpoint needs no generator's state.
         seed_torch(seed_for(self.recipe.seed, "dropout", step, world.rank), world.device)
+        self.model.routing.reset()
         return self.stream.take(step, self.progress.skips)
 
     def _rebatch(self, batching: MicroBatching) -> None:
@@ -179,10 +181,14 @@ class Trainer:
         )
 
     def _end_step(self, rows: StepRows, outcome: Outcome) -> None:
+        loads = step_loads(self.model.routing, self.parallel.world)
+        if self.optimizer.updates > self.progress.updates and rows.trained:
+            balance(self.model.routing, loads, self.recipe.optim.routing_bias_rate)
+
         seconds, rate_factor = time.perf_counter() - self._step_began, self.schedule(self.progress.step)
         self.progress.advance(self.optimizer.updates, rows.inputs, seconds, rows.waited)
         self.progress.line = self.meter.line(self.progress, outcome, rate_factor, rows.inputs / seconds)
-        self.progress.line |= self.guard.marks
+        self.progress.line |= self.guard.marks | load_metrics(loads)
 
         self.fast_paths = self.fast_paths.without_eager(self.model.eager_blocks, self.parallel.world)
         self.run.amend(self.fast_paths, self.parallel.batching)
@@ -215,7 +221,7 @@ class Trainer:
 
         self.reporter.close()
         del self.optimizer, self.saver  # so that the state is not held twice
-        load_weights(start.checkpoint, parallel, job.spec.trained_shapes)
+        load_weights(start.checkpoint, parallel, self.model)
         self.optimizer = job.rule.build(job.spec, self.model.compute, parallel.pieces, parallel.sharing)
         load_optimizer(start.checkpoint, self.optimizer, self.progress.updates)
         self.guard = Guard(
@@ -260,7 +266,7 @@ class Trainer:
     def _open_outputs(self) -> None:
         run = self.run
         self.reporter = Reporter(run.folder, run.trackers, self.progress.step, self.steps, self.job.evals)
-        self.saver = Saver(run, self.optimizer, self.guard, self.parallel.world)
+        self.saver = Saver(run, self.optimizer, self.model.routing, self.guard, self.parallel.world)
         self.stops.trouble = lambda: self.saver.has_failed()
 
     @contextmanager

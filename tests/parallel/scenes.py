@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from samestep import train
+from tests.model.stock import DEEPSEEK
 from tests.own_code import CODE
 from tests.tiny import record_of, tiny_recipe, write_chat, write_text
 
@@ -78,6 +79,13 @@ class Scenes:
             "neox-bias": tuned("gpt_neox", method="bias"),
             "lora": tuned("gpt2", method="lora", rank=3),
             "muon": MUON,
+            "experts": {
+                "model": {"arch": "deepseek_v3", "config": DEEPSEEK},
+                "optim__routing_bias_rate": 0.02,
+                "eval__tokens": 0,
+                "train__steps": 3,
+                **RECOMPUTE,
+            },
             "phases": {
                 "phases": [
                     {"start": 1, "train": {"batch_tokens": 32}},

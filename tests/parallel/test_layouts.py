@@ -142,6 +142,17 @@ def test_compiled_blocks_that_recompute_take_the_step_of_one_eager_process(scene
     assert_same_run(found, scenes.run("recomputed"))
 
 
+@under("ddp", "zero3", "fsdp")
+def test_counts_the_experts_load_and_moves_their_bias_as_one_process_does(scenes, layout):
+    found, expected = scenes.root / layout.name / "experts", scenes.run("experts")
+    for venue, stop in [(SINGLE, 1), (layout, None)]:
+        scenes.train("experts", venue, found, train__stop_at_step=stop)
+
+    assert_same_run(found, expected)
+    for key in ("expert_load/1", "expert_load/2", "idle_experts/2"):
+        assert curve(found, key) == curve(expected, key) != []
+
+
 def assert_same_in_fp16(found, expected):
     for key in ("loss_scale", "skipped"):
         ours, theirs = ([line.get(key) for line in metrics_of(run)] for run in (found, expected))
