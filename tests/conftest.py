@@ -12,6 +12,9 @@ from tests.launching import CLOSING_PLOT
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+_STARTUP = str(Path(__file__).with_name("startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _STARTUP]))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the package anew
 
 SAMPLES = Path(os.environ.get("SAMESTEP_SAMPLES") or Path(__file__).resolve().parents[2] / "shared" / "data")
 

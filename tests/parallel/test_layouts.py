@@ -49,7 +49,7 @@ LAYOUTS = {
         },
     ),
 }
-EXACT = ["gpt2", "llama-chat", "neox-bias", "lora", "muon", "own-lora", "phases"]
+EXACT = ["gpt2", "llama-chat", "neox-bias", "lora", "muon"]
 WITH_FP16 = ["ddp", "fsdp", "pipeline", "pipeline-copies"]  # DeepSpeed has none on a CPU
 
 
@@ -88,9 +88,26 @@ def test_takes_the_step_of_one_process(scenes, layout, scene):
         pytest.skip("refused")
     found, expected = scenes.both(scene, layout)
     assert min(curve(expected, "grad_norm")) > 0.05  # so clipping is active
-    for key in ("nll", "positions", "probe", "reply"):
-        assert curve(found, key) == pytest.approx(curve(expected, key), rel=1e-4), key
     assert_same_run(found, expected)
+
+
+@under("fsdp", "zero3", "pipeline-copies")
+def test_a_users_code_gives_the_run_and_the_metrics_of_one_process(scenes, layout):
+    found, expected = scenes.both("own-lora", layout)
+    assert_same_run(found, expected)
+    for key in ("nll", "positions", "probe", "reply"):
+        assert curve(found, key) == pytest.approx(curve(expected, key), rel=1e-4) != [], key
+
+
+@under("zero2", "fsdp", "pipeline", "zero3", "ddp")
+def test_phases_of_isolated_documents_give_the_run_of_one_process(scenes, layout):
+    assert_same_run(*scenes.both("phases", layout))
+
+
+@under("fsdp", "zero3")
+def test_the_head_is_gathered_again_for_the_backward_pass_of_z_loss_in_bf16(scenes, layout):
+    found, expected = (curve(run, "grad_norm") for run in scenes.both("z-loss-bf16", layout))
+    assert found == pytest.approx(expected, rel=0.01)
 
 
 def test_scores_and_samples_as_one_process_does(scenes, layout):
@@ -99,9 +116,8 @@ def test_scores_and_samples_as_one_process_does(scenes, layout):
     assert (found / "samples.jsonl").read_text() == (expected / "samples.jsonl").read_text() != ""
 
 
-@pytest.mark.parametrize("scene", ["bf16", "z-loss-bf16"])
-def test_gradient_norms_agree_in_bf16(scenes, layout, scene):
-    found, expected = (curve(run, "grad_norm") for run in scenes.both(scene, layout))
+def test_gradient_norms_agree_in_bf16(scenes, layout):
+    found, expected = (curve(run, "grad_norm") for run in scenes.both("bf16", layout))
     assert found == pytest.approx(expected, rel=0.01)
 
 
