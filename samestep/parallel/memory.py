@@ -136,16 +136,11 @@ class MemoryModel:
         experts = getattr(config, "num_experts_per_tok", 1) or 1
 
         def kept(block: nn.Module, *, inputs: bool) -> int:
-            numbers = _kept_numbers(block, experts, compiled=compiled, inputs=inputs) + (
-                0 if inputs else width
-            )
+            numbers = _kept_numbers(block, experts, compiled=compiled, inputs=inputs) + width * (not inputs)
             # Both norms keep their input in fp32. Uncompiled, an RMS norm keeps its result too.
             normed = sum("RMSNorm" in type(child).__name__ for child in block.children())
-            return (
-                numbers * size
-                + 2 * width * (4 - size)
-                + normed * width * 4 * (shares.autocasts and not compiled)
-            )
+            results = normed * width * 4 * (shares.autocasts and not compiled)
+            return numbers * size + 2 * width * (4 - size) + results
 
         # The gradients before and after the widest activation. Compiled, one takes the other's place.
         widest = max((max(p.shape[-2:]) for block in blocks for p in block.parameters()), default=0)
@@ -164,9 +159,7 @@ class MemoryModel:
     def _head_bytes(self, shares: Shares, tokens: int) -> int:
         head, launch = self.model.get_output_embeddings().weight, self.launch
         vocabulary, size = len(head), launch.dtype.itemsize
-        states = (
-            3 * tokens * self._residual_bytes(shares)
-        )  # before and after the last norm, and their gradient
+        states = 3 * tokens * self._residual_bytes(shares)  # around the last norm, and their gradient
         cast = head.numel() * size * (shares.autocasts and head.requires_grad)
 
         if any(getattr(self.model.config, key, None) for key in _SCALED_LOGITS):

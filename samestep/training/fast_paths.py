@@ -17,6 +17,7 @@ from samestep.model.device_memory import is_out_of_memory, release_memory
 from samestep.model.flops import flops_per_token
 from samestep.model.spec import ModelSpec
 from samestep.model.torch_internals import has_compiler
+from samestep.optim.rules import UpdateRule
 from samestep.parallel.launch import Launch
 from samestep.parallel.world import World
 from samestep.training.trials import Trial
@@ -36,7 +37,6 @@ WORTH_COMPILING_FLOPS = {"cuda": 2e16, "cpu": 2e14}
 @dataclass(frozen=True)
 class FastPaths:
     wanted: tuple[FastPath, ...] = ()
-    packed: bool = False  # whether the rows that they run on are
     fallbacks: Mapping[FastPath, str] = field(default_factory=dict)  # those not taken after all, and why
 
     @property
@@ -61,9 +61,7 @@ class FastPaths:
         for path in PLAIN_FORMS:
             if path not in paths.used:
                 continue
-            trial = Trial(
-                spec, launch, paths.used[: paths.used.index(path)], self.packed, world.device, rows, seq_len
-            )
+            trial = Trial(spec, launch, paths.used[: paths.used.index(path)], world.device, rows, seq_len)
             if fault := next(filter(None, world.each(partial(_fault, trial, path))), None):
                 paths = paths._without(path, fault)
             if path == "cuda_graphs":
@@ -86,18 +84,21 @@ class FastPaths:
         return replace(self, fallbacks={**self.fallbacks, path: fault})
 
 
-def choose_fast_paths(spec: ModelSpec, launch: Launch, tokens: int, *, packed: bool) -> FastPaths:
+def choose_fast_paths(spec: ModelSpec, launch: Launch, rule: UpdateRule, tokens: int) -> FastPaths:
     """For a run of this many `tokens`."""
     on_cuda, settings = launch.device_type == "cuda", spec.recipe.train
     compiled = _repays_compiling(spec, launch, tokens) if settings.compile == "auto" else settings.compile
     wanted: dict[FastPath, bool] = {
-        "fused_optimizer": True,
+        "fused_optimizer": rule.own is None,
         "fused_head": on_cuda or (compiled and launch.precision != "fp32"),
-        "flex_attention": on_cuda and packed and not spec.unpacks and suits_flex(spec.meta_model),
+        "flex_attention": on_cuda
+        and spec.recipe.data.packed
+        and not spec.unpacks
+        and suits_flex(spec.meta_model),
         "compiled_blocks": compiled,
         "cuda_graphs": on_cuda and compiled and asks_for_cuda_graphs(settings),
     }
-    return FastPaths(tuple(path for path, used in wanted.items() if used), packed)
+    return FastPaths(tuple(path for path, used in wanted.items() if used))
 
 
 def _repays_compiling(spec: ModelSpec, launch: Launch, tokens: int) -> bool:

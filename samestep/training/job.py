@@ -122,7 +122,7 @@ def open_job(
         logged = require_sum(objective, rows, device, packed=corpus.packed)
     require_free_names({"objective": logged, "evals": list(evals or {})})
 
-    paths = choose_fast_paths(spec, launch, phases.tokens_after(steps), packed=corpus.packed)
+    paths = choose_fast_paths(spec, launch, rule, phases.tokens_after(steps))
     code = code_of(objective, rule, evals or {}, spec)
     evaluator = Evaluator(recipe, corpus, context_of(spec.config) if base else recipe.data.seq_len)
     if len(phases) == 1:

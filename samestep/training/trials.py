@@ -41,7 +41,6 @@ class Trial:
     spec: ModelSpec
     launch: Launch
     beneath: list[FastPath]  # those that have passed
-    packed: bool
     device: torch.device
     rows: int
     seq_len: int
@@ -152,7 +151,7 @@ class Trial:
         length, vocabulary = self.seq_len, self.spec.config.get_text_config().vocab_size
         ids = torch.randint(vocabulary, (self.rows, length), generator=torch.Generator().manual_seed(0))
         example_lengths = length // 5 + 1 + torch.arange(self.rows)[:, None] % 3
-        positions = torch.arange(length) % example_lengths if self.packed else None
+        positions = torch.arange(length) % example_lengths if self.spec.recipe.data.packed else None
         return Inputs.of(ids, ids, positions).to(self.device)
 
 

@@ -1,4 +1,4 @@
-"""For the processes that tests start. Most do little but import torch and exit, which collections slow down."""
+"""For the processes that tests start. Most only import torch and exit, which collections slow down."""
 
 import atexit
 import gc

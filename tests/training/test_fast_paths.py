@@ -40,9 +40,7 @@ def take_paths(monkeypatch):
     """The CPU takes paths that only a GPU would."""
 
     def install(*paths):
-        monkeypatch.setattr(
-            "samestep.training.job.choose_fast_paths", lambda *_, packed: FastPaths(paths, packed)
-        )
+        monkeypatch.setattr("samestep.training.job.choose_fast_paths", lambda *_: FastPaths(paths))
 
     return install
 
@@ -256,7 +254,7 @@ def test_rounding_that_flips_a_router_is_no_fault_but_a_leak_is(replies, take_pa
         **WIDE,
     )
     job = open_job(recipe, Launch("single", 1, "cpu", "bf16"))
-    trial = Trial(job.spec, job.launch, [], True, CPU, 16, recipe.data.seq_len)
+    trial = Trial(job.spec, job.launch, [], CPU, 16, recipe.data.seq_len)
     assert bool(trial.fault("flex_attention")) == leaks
 
     monkeypatch.setattr(trials, "_NOISE_MARGIN", 0)
