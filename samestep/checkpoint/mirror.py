@@ -5,10 +5,11 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from samestep.checkpoint.mirror_folder import KEY, RECORDS, Catalog, MirrorFolder, digest_of, step_of
 from samestep.checkpoint.reading import Checkpoint, Damaged, checkpoint_folders, folder_name
@@ -46,18 +47,18 @@ class Mirror:
         self._is_accepted = self._is_due = self._is_closing = self._is_behind = False
         self._thread: threading.Thread | None = None
 
-    def check(self, forked_from: str | None = None) -> None:
+    def check(self, is_this_run: Callable[[dict[str, Any]], bool] = bool) -> None:
         """Refuse a mirror that cannot be written, or is another run's. An outage is for `restore` to judge.
 
-        `forked_from` is `fork.run`. It tells a new fork from the parent whose mirror it inherited.
+        An empty run folder has no id to go by. Then `is_this_run` judges the mirror's `run.json`.
         """
         if self._remote.overlaps(self._run.path):
             raise InputError(f"{KEY}: {self._url} overlaps run_dir. Choose a folder on another disk.")
 
         try:
-            is_new_fork = self._catalog().checkpoints and forked_from and not self._run.record_file.exists()
-            if is_new_fork and (self._remote.recipe().get("fork") or {}).get("run") != forked_from:
-                raise self._another_run()
+            would_take_over = self._catalog().checkpoints and not self._run_id()
+            if would_take_over and not is_this_run(self._remote.record()):
+                raise self._another_run(" To move that run here, change nothing but run_dir.")
         except Unreachable:
             return
         except StorageError as error:
@@ -322,8 +323,8 @@ class Mirror:
                 held[step] = Checkpoint.open(folder)
         return held
 
-    def _another_run(self) -> InputError:
-        return InputError(f"{KEY}: {self._url} holds another run. Give each run a mirror of its own.")
+    def _another_run(self, advice: str = "") -> InputError:
+        return InputError(f"{KEY}: {self._url} holds another run. Give each run a mirror of its own.{advice}")
 
 
 def _needed_steps(checkpoint: Checkpoint) -> set[int]:

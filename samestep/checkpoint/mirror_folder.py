@@ -77,8 +77,8 @@ class MirrorFolder:
             (file := Path(scratch, CATALOG)).write_text(catalog.model_dump_json(indent=2))
             self._send(file, CATALOG)
 
-    def recipe(self) -> dict[str, Any]:
-        return json.loads(self._store.read(self._at(_NAMES.record_file.name)))["recipe"]
+    def record(self) -> dict[str, Any]:
+        return json.loads(self._store.read(self._at(_NAMES.record_file.name)))
 
     def upload_records(self, folder: Path) -> None:
         for name in RECORDS:

@@ -231,8 +231,18 @@ class Run:
         recipe = self.job.recipe
         if recipe.checkpoint.mirror:
             self.mirror = Mirror(recipe.checkpoint.mirror, self.folder)
-            self.mirror.check(recipe.fork.run if recipe.fork else None)
+            self.mirror.check(self._is_this_run)
             self.mirror.restore()
+
+    def _is_this_run(self, mirrored: dict[str, Any]) -> bool:
+        """Under its own `run_dir` a run may change as on any resume. Under another, that is a new trial."""
+        recipe = self.job.recipe
+        try:
+            require_same_fork(mirrored, recipe)
+            has_moved = Path(mirrored["recipe"]["run_dir"]) != Path(recipe.run_dir)
+            return not (has_moved and self._changes_since(mirrored))
+        except InputError:
+            return False
 
     def _is_finished(self, before: dict[str, Any]) -> bool:
         require_same_fork(before, self.job.recipe)

@@ -304,7 +304,7 @@ def test_another_runs_mirror_is_refused_and_left_as_it_is(machine, url, tmp_path
     with pytest.raises(InputError, match="holds another run"):
         machine("theirs")
     with pytest.raises(InputError, match="holds another run"):
-        Mirror(url, RunFolder(tmp_path / "fork")).check(forked_from="runs/parent")
+        Mirror(url, RunFolder(tmp_path / "fork")).check(lambda record: record["run_id"] != "ours")
     assert files_of(Path(url)) == before
 
 

@@ -123,3 +123,18 @@ def test_a_fork_may_lengthen_a_rotary_models_context(tmp_path, text):
     assert curve(forked, "loss") == curve(
         train(recipe, changes | {"run_dir": tmp_path / "one"}).run_dir, "loss"
     )
+
+
+def test_a_second_trial_does_not_take_over_the_first_ones_mirror(tmp_path, text, phases):
+    first = tiny_recipe(tmp_path / "first", text, train__steps=6, checkpoint__mirror=str(tmp_path / "mirror"))
+    train(first, {"train.stop_at_step": 1})
+    second = {"run_dir": tmp_path / "second", "train.stop_at_step": 1}
+    for change in ({"optim.lr": 1e-4}, {"seed": 1}, {"phases": phases}, {"fork.run": tmp_path / "first"}):
+        with pytest.raises(InputError, match="holds another run"):
+            train(first, second | change)
+    assert not (tmp_path / "second" / "run.json").exists()
+
+    run_id = record_of(tmp_path / "first")["run_id"]
+    shutil.rmtree(tmp_path / "first")
+    assert record_of(train(first, {"optim.lr": 1e-4, "train.stop_at_step": 1}).run_dir)["run_id"] == run_id
+    assert record_of(train(first, second | {"optim.lr": 1e-4}).run_dir)["run_id"] == run_id
