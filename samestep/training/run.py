@@ -245,9 +245,11 @@ class Run:
             return False
 
     def _is_finished(self, before: dict[str, Any]) -> bool:
+        if before["status"] != "finished":  # it was reopened, and its checkpoint says what may change
+            return False
         require_same_fork(before, self.job.recipe)
         notices, steps = self._changes_since(before), self.job.steps
-        if finished := (before["status"], before["steps"]) == ("finished", steps):
+        if finished := before["steps"] == steps:
             unused = f" Nothing is trained with the changes ({'; '.join(notices)})." if notices else ""
             say(
                 f"{self.job.recipe.run_dir} is already finished, at step {steps}. A greater length reopens "

@@ -138,3 +138,10 @@ def test_a_second_trial_does_not_take_over_the_first_ones_mirror(tmp_path, text,
     shutil.rmtree(tmp_path / "first")
     assert record_of(train(first, {"optim.lr": 1e-4, "train.stop_at_step": 1}).run_dir)["run_id"] == run_id
     assert record_of(train(first, second | {"optim.lr": 1e-4}).run_dir)["run_id"] == run_id
+
+
+def test_a_reopened_run_may_add_a_phase_that_has_not_begun(tmp_path, text, phases):
+    train(recipe := tiny_recipe(tmp_path, text, train__steps=1))
+    train(recipe, {"train.steps": 3, "train.stop_at_step": 2})
+    train(recipe, {"train.steps": 3, "phases": phases[:1]})
+    assert curve(tmp_path, "tokens") == [0, 112, 224, 272]
