@@ -215,3 +215,14 @@ def test_a_source_that_has_finished_waits_for_the_others_of_its_epoch(seq_len):
 
     assert phases.origins(10, 0, 2) == ["x", "x"]
     assert len(set(seen[:80])) == 80
+
+
+def test_a_chat_source_is_known_by_its_content():
+    Path("copy.jsonl").write_bytes(Path("x.jsonl").read_bytes())
+    same, moved, wider = (
+        open_phases(recipe(first, phase(3, 2, 96, "x.jsonl"), kind="chat", seq_len=64))
+        for first in ("x.jsonl", "copy.jsonl", "[xy].jsonl")
+    )
+    assert list(rows_of(moved, 12)) == list(rows_of(same, 12))
+    assert not any("repeats" in note for note in moved.at(3).notes)
+    assert any("x: starts from its beginning, so it repeats" in note for note in wider.at(3).notes)

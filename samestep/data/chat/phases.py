@@ -23,10 +23,12 @@ from samestep.data.chat.packing import PackedRows, windows
 from samestep.data.chat.sources import Subset, packing_note, subsets_of
 from samestep.data.chat.template import Template
 from samestep.data.fingerprints import fingerprint_of
+from samestep.data.reading import remembered_hash
 from samestep.data.remote import source_files
 from samestep.data.rows import Ids, Rows, RowSource
 from samestep.data.sources import source_names
 from samestep.data.spans import Spans, numbers_in
+from samestep.data.splits import document_splits
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 
@@ -115,15 +117,27 @@ class ChatPhases:
         ]
         self._opened = {(rows.key, data.seq_len): rows for rows in self.first}
         self._came_in_at = {rows.key: data.seq_len for rows in self.first}
+        self._known = dict(zip(self._came_in_at, data.train, strict=True))
 
     def later(self, recipe: Recipe) -> tuple[list[ChatRows], list[str]]:
         data, found = recipe.data, []
         notes: list[str] = []
         for key, name, source in zip(_keys(data), source_names(data.train), data.train, strict=True):
+            if key not in self._known:
+                notes += self._repeats(name, source)
             if (key, data.seq_len) not in self._opened:
                 self._opened[key, data.seq_len] = self._open(key, name, source, data.seq_len, notes)
             found.append(replace(self._opened[key, data.seq_len], name=name))
+        self._known |= {rows.key: source for rows, source in zip(found, data.train, strict=True)}
         return found, notes
+
+    def _repeats(self, name: str, source: Source) -> list[str]:
+        trained = {file for file in _files(source) if file[0] == "train"}
+        return [
+            f"{name}: starts from its beginning, so it repeats examples of the earlier source {earlier.path}"
+            for earlier in self._known.values()
+            if trained.intersection(_files(earlier))
+        ]
 
     def _open(self, key: str, name: str, source: Source, seq_len: int, notes: list[str]) -> ChatRows:
         whole = replace(self._alone(source, ExampleEncoder, seq_len, notes), name=name)
@@ -168,12 +182,17 @@ class ChatPhases:
 
 
 def _keys(data: Data) -> list[str]:
-    """What makes two entries one source: the same files, however they are spelt, read in the same way."""
+    """What makes two entries one source: the same bytes, wherever they lie, read in the same way."""
     keys, seen = [], Counter[str]()
     for source in data.train:
-        files = [str(path.resolve()) for path in source_files(source.path)] if source.path else None
-        origin = files or (source.hub, source.name, source.split or "train", source.revision)
+        origin = _files(source) or (source.hub, source.name, source.split or "train", source.revision)
         key = fingerprint_of(origin, source.fields)
         keys.append(f"{key}/{seen[key]}")
         seen[key] += 1
     return keys
+
+
+def _files(source: Source) -> list[tuple[str, str]]:
+    """The split and the hash of each."""
+    files = source_files(source.path) if source.path else []
+    return list(zip(document_splits(files), map(remembered_hash, files), strict=True))
