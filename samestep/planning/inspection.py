@@ -27,7 +27,8 @@ def inspect(
     record = run.record()
     own = run.recipe().model_copy(update={"run_dir": str(run.path.absolute())})
     phases = open_phases(load_recipe(own, overrides))
-    if phases.corpus.fingerprint != record["identity"]["data"]:
+    recorded = [[0, record["identity"]["data"]], *record["identity"].get("phases", [])]
+    if [[phase.start, phase.fingerprint] for phase in phases] != recorded:
         warn(f"the data is not what the run in {run.path} recorded, so these may not be the rows it read.")
     return inspect_rows(phases, rows, step, _skips(run, record.get("skips") or []))
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from samestep import InputError, load_recipe, plan, train
+from samestep import InputError, inspect, load_recipe, plan, train
 from tests.plain import assert_plain
 from tests.tiny import assert_same_run, curve, metrics_of, record_of, tiny_recipe, write_text
 
@@ -145,3 +145,10 @@ def test_a_reopened_run_may_add_a_phase_that_has_not_begun(tmp_path, text, phase
     train(recipe, {"train.steps": 3, "train.stop_at_step": 2})
     train(recipe, {"train.steps": 3, "phases": phases[:1]})
     assert curve(tmp_path, "tokens") == [0, 112, 224, 272]
+
+
+def test_inspect_warns_if_a_later_phase_has_other_data(unbroken, phases, text, capfd):
+    inspect(unbroken, step=5)
+    assert "not what the run" not in capfd.readouterr().err
+    inspect(unbroken, {"phases": [phases[0], {"start": 4, "data": {"train": str(text)}}]}, step=5)
+    assert "not what the run" in capfd.readouterr().err
