@@ -37,7 +37,7 @@ def parse_with_overrides(parser: argparse.ArgumentParser, words: list[str]) -> a
 def recipe_and_overrides(args: argparse.Namespace) -> tuple[str | None, list[str]]:
     """Split the words of `add_recipe`. The recipe is None when only overrides were given."""
     from samestep.config import load_recipe
-    from samestep.config.tracking import sweep_trial
+    from samestep.config.services import sweep_trial
 
     words: list[str] = args.words
     recipe, overrides = (words[0], words[1:]) if names_recipe(words) else (None, words)

@@ -1,11 +1,24 @@
-"""The `data` section."""
+"""The `data` section, with `data.chat`."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from samestep.config.chat import Chat
 from samestep.config.section import Count, Fraction, OneOrMore, Positive, Section
+
+
+class Chat(Section):
+    """How conversations become rows, when `data.kind` is `chat`."""
+
+    template: str | None = None
+    """A chat template to use and export: `plain`, `chatml`, a Jinja file, Jinja text, or the Hub id or folder
+    of a tokenizer that has one. If unset, the tokenizer's own, or else `plain`."""
+    train_on_prompts: bool = False
+    """Train every token, not only the replies."""
+    skip_malformed: bool = False
+    """Count and skip malformed records instead of refusing the file."""
+    ignore_fields: Annotated[list[str], OneOrMore] = Field(default_factory=list)
+    """Fields of records and messages to overlook, such as a `label` that is no verdict on the reply."""
 
 
 def known_encoding(name: str | None) -> str | None:

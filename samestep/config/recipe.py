@@ -8,9 +8,8 @@ from pydantic import Field, field_validator, model_validator
 from samestep.config.campaign import Fork, Guard, Phase
 from samestep.config.data import Data
 from samestep.config.evaluation import Eval, Samples
-from samestep.config.hub import Hub
 from samestep.config.section import OneOrMore, Section, Whole
-from samestep.config.tracking import Wandb
+from samestep.config.services import Hub, Wandb
 from samestep.config.training import Checkpoint, Loss, Model, Optim, Parallel, Schedule, Train, Tuning
 
 

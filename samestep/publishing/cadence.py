@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from samestep.config import Recipe
-from samestep.config.hub import Hub
+from samestep.config.services import Hub
 from samestep.console import warn
 
 FREE_BYTES = 100 * 10**9  # of private storage, on a free account

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from samestep.checkpoint.run_folder import open_run
-from samestep.config.hub import Hub
+from samestep.config.services import Hub
 from samestep.console import warn
 from samestep.errors import InputError
 from samestep.publishing.connection import Connection, HubError

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.config.hub import Hub
+from samestep.config.services import Hub
 from samestep.errors import InputError, first_line
 from samestep.publishing.card import write_card
 from samestep.publishing.connection import Connection, HubError

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.config.hub import Hub
+from samestep.config.services import Hub
 from samestep.console import say, warn
 from samestep.errors import first_line
 from samestep.publishing.cadence import is_due, warn_if_unmet

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep.config.chat import Chat
-from samestep.config.data import Source
+from samestep.config.data import Chat, Source
 from samestep.data.chat.cache import Examples, cached, write_examples
 from samestep.data.chat.conversation import MESSAGE_FIELDS, Dialogue, Dropped, Malformed
 from samestep.data.chat.encoding import Example, ExampleEncoder

@@ -12,7 +12,7 @@ import psutil
 
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Recipe
-from samestep.config.tracking import Wandb, sweep_trial
+from samestep.config.services import Wandb, sweep_trial
 from samestep.console import say, warn
 from samestep.errors import InputError, first_line
 from samestep.training.trackers.feed import NO_STEP, SampleRow

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from samestep.cli import main
-from samestep.config.hub import Hub
+from samestep.config.services import Hub
 from samestep.errors import InputError
 from samestep.publishing.hub import check_access, push
 from tests.publishing.hub.stand_in import READ_TOKEN, TOKEN, Commit, Repo

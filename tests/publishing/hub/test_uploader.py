@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from samestep.config.hub import Hub
+from samestep.config.services import Hub
 from samestep.publishing import uploader as uploading
 from samestep.publishing.hub import Uploader
 
