@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from samestep.checkpoint.export import export
     from samestep.config import Recipe, load_recipe, recipes
-    from samestep.convert import import_checkpoint
+    from samestep.convert.importing import import_checkpoint
     from samestep.data.prepare import prepare
     from samestep.data.tokenizers.training import train_tokenizer
     from samestep.errors import InputError, TrainingError
@@ -68,7 +68,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "export": "checkpoint.export",
     "generate": "inference.generate",
-    "import_checkpoint": "convert",
+    "import_checkpoint": "convert.importing",
     "inspect": "planning.inspection",
     "load_recipe": "config",
     "plan": "planning.plan",

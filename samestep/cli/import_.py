@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from samestep.convert import import_checkpoint
+    from samestep.convert.importing import import_checkpoint
 
     import_checkpoint(
         args.checkpoint,

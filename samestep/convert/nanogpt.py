@@ -7,8 +7,7 @@ import torch
 from transformers import GPT2Config
 
 from samestep.console import say
-from samestep.convert.matching import empty_model, require_match, shapes_of
-from samestep.convert.saved import Saved, Tensors
+from samestep.convert.saved import Saved, Tensors, empty_model, require_match, shapes_of
 from samestep.errors import InputError
 
 Gelu = Literal["exact", "tanh"]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from samestep.convert import import_checkpoint
+from samestep.convert.importing import import_checkpoint
 
 
 @pytest.fixture

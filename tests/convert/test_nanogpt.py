@@ -11,7 +11,7 @@ from safetensors.torch import save_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from samestep.cli import main
-from samestep.convert import import_checkpoint
+from samestep.convert.importing import import_checkpoint
 from samestep.data.tokenizers import load_tokenizer
 from samestep.errors import InputError
 from tests.convert.reference import GPT, GPTConfig
