@@ -17,8 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from samestep.data.rows import IGNORE
-from samestep.evaluation.sharing import share_out
-from samestep.model.scorer import Scorer
+from samestep.model.scorer import Scorer, share_out
 
 CONTEXT, PADDING = -1, -2  # the owners of the positions that belong to no ending
 

@@ -10,10 +10,9 @@ from samestep.config import Recipe
 from samestep.config.evaluation import Sampling
 from samestep.data.corpus import Corpus
 from samestep.errors import InputError
-from samestep.evaluation.sharing import share_out
 from samestep.inference.prompting import Prompter
 from samestep.inference.sampling import Sampler
-from samestep.model.scorer import Scorer
+from samestep.model.scorer import Scorer, share_out
 
 
 class EvalScorer:

@@ -12,9 +12,8 @@ from samestep.data.fingerprints import fingerprint_of
 from samestep.data.rows import IGNORE, Ids, Rows, RowSource
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
-from samestep.evaluation.sharing import share_out
 from samestep.evaluation.token_bytes import TokenBytes
-from samestep.model.scorer import Scorer
+from samestep.model.scorer import Scorer, share_out
 
 MAX_EXPONENT = 700  # e to a little more than this is beyond a float
 

@@ -15,11 +15,11 @@ from samestep.checkpoint.run_folder import RunFolder
 from samestep.data.tokenizers import Tokenizer, load_tokenizer, trusting_tokenizers
 from samestep.errors import InputError, first_line
 from samestep.files import user_path
-from samestep.model.activations import fuse_gelu
 from samestep.model.anatomy import stored_tensors
-from samestep.model.local import LocalScorer
+from samestep.model.behaviour import fuse_gelu
 from samestep.model.meta import build_meta, materialize
 from samestep.model.pretrained import Pretrained, whole_model
+from samestep.model.scorer import LocalScorer
 from samestep.parallel.launch import DTYPES, has_native_bf16
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]

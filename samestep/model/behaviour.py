@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
+from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from samestep.config import Recipe
 from samestep.errors import InputError, first_line
-from samestep.model.activations import fuse_gelu
 from samestep.model.anatomy import aux_loss_weight, blocks_of, is_output_projection, owner_of
 from samestep.model.attention import attention_for_any_length, use_unmasked_attention
 from samestep.model.custom import is_custom
@@ -49,6 +49,14 @@ class Behaviour:
 def streamline(model: PreTrainedModel) -> None:
     use_unmasked_attention(model)
     fuse_gelu(model)
+
+
+def fuse_gelu(model: nn.Module) -> None:
+    """The same function, faster, and keeping one tensor for the backward pass instead of five."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) in (NewGELUActivation, FastGELUActivation):
+                setattr(module, name, nn.GELU(approximate="tanh"))
 
 
 def observe(meta_model: PreTrainedModel, recipe: Recipe) -> Behaviour:

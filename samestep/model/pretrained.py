@@ -1,13 +1,17 @@
-"""A pretrained model's files, read a tensor at a time."""
+"""A pretrained model's files, read a tensor at a time and converted by Transformers' own rules.
+
+Most mixtures of experts, for one, store each expert apart and hold a layer's experts as one tensor.
+"""
 
 import copy
 import json
 import pickle
 import shlex
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,13 +24,17 @@ from samestep.data.reading import content_hash
 from samestep.errors import InputError, first_line
 from samestep.files import user_path
 from samestep.model.anatomy import stored_tensors
-from samestep.model.conversion import Stored, converted
 from samestep.model.remote_code import RemoteCode, causal_class, open_config
-from samestep.model.transformers_internals import cached_file, is_native
+from samestep.model.transformers_internals import cached_file, convert, is_native, names_when_loaded
 
 Readers = dict[str, Callable[[], Tensor]]
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+class StoredTensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
 
 
 class Pretrained:
@@ -106,8 +114,8 @@ class Pretrained:
                 )
         return readers
 
-    def _stored(self) -> dict[str, Stored]:
-        stored: dict[str, Stored] = {}
+    def _stored(self) -> dict[str, StoredTensor]:
+        stored: dict[str, StoredTensor] = {}
         for path in self._weight_files:
             try:
                 if path.suffix == ".safetensors":
@@ -117,7 +125,7 @@ class Pretrained:
                     shapes = {key: tuple(tensor.shape) for key, tensor in _unpickled(path).items()}
             except (SafetensorError, RuntimeError, OSError, pickle.UnpicklingError) as error:
                 raise self._refused(f"has weights that cannot be read: {path}: {first_line(error)}") from None
-            stored |= {key: Stored(shape, partial(_read, path, key)) for key, shape in shapes.items()}
+            stored |= {key: StoredTensor(shape, partial(_read, path, key)) for key, shape in shapes.items()}
         return stored
 
     def _read_whole(self, meta_model: PreTrainedModel) -> Readers:
@@ -198,3 +206,58 @@ def _read(path: Path, key: str) -> Tensor:
 
 def _unpickled(path: Path) -> dict[str, Tensor]:
     return torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+
+
+def converted(stored: dict[str, StoredTensor], meta_model: PreTrainedModel) -> dict[str, StoredTensor] | None:
+    """`stored`, under the model's names and in its shapes. Nothing is read yet.
+
+    None where only `from_pretrained` can do it: the rules are no public interface, and may move.
+    """
+    try:
+        found, conversions = _sorted_out(stored, meta_model)
+        for conversion in conversions:
+            blanks = conversion.apply(lambda source: torch.empty(source.shape, device="meta"))
+            found |= {
+                name: StoredTensor(tuple(t.shape), partial(conversion.read, name))
+                for name, t in blanks.items()
+            }
+    except (ImportError, AttributeError, TypeError, ValueError, RuntimeError):
+        return None
+    return found
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    """One use of a converter: the stored tensors that together make one or more of the model's."""
+
+    converter: Any
+    meta_model: PreTrainedModel
+    first_name: str  # of the tensors that it makes
+    sources: list[
+        tuple[str, str, StoredTensor]
+    ]  # each with its key, and the converter's pattern that this matches
+
+    def read(self, name: str) -> Tensor:
+        return self.apply(lambda source: source.read())[name].contiguous()
+
+    def apply(self, value_of: Callable[[StoredTensor], Tensor]) -> dict[str, Tensor]:
+        sources = [(key, pattern, value_of(source)) for key, pattern, source in self.sources]
+        return convert(self.converter, self.meta_model, self.first_name, sources)
+
+
+def _sorted_out(
+    stored: dict[str, StoredTensor], meta_model: PreTrainedModel
+) -> tuple[dict[str, StoredTensor], list[_Conversion]]:
+    """The tensors that need at most a new name, and the conversions of the rest."""
+    held = meta_model.state_dict()
+    renamed: dict[str, StoredTensor] = {}
+    conversions: dict[str, _Conversion] = {}
+    for key, name, converter, pattern in names_when_loaded(list(stored), meta_model):
+        if name not in held:
+            renamed.setdefault(key, stored[key])
+        elif pattern is None:
+            renamed.setdefault(name, stored[key])
+        else:
+            conversion = conversions.setdefault(name, _Conversion(converter, meta_model, name, []))
+            conversion.sources.append((key, pattern, stored[key]))
+    return renamed, list(conversions.values())

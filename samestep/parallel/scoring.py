@@ -11,13 +11,13 @@ from samestep.errors import InputError, first_line
 from samestep.model.device_memory import is_out_of_memory
 from samestep.model.inputs import Inputs
 from samestep.model.language_model import Want
-from samestep.model.scorer import BatchScorer, Value
+from samestep.model.scorer import Scorer, Value
 from samestep.model.soundness import require_sound_attention
 from samestep.parallel.layout import Layout
 
 
 @dataclass(frozen=True)
-class LayoutScorer(BatchScorer):
+class LayoutScorer(Scorer):
     """A `Scorer` for a model that is being trained."""
 
     layout: Layout

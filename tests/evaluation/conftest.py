@@ -17,7 +17,7 @@ from samestep.cli import main
 from samestep.config import load_recipe
 from samestep.data.tokenizers import load_tokenizer
 from samestep.evaluation.during_training import Evaluator
-from samestep.model.local import LocalScorer
+from samestep.model.scorer import LocalScorer
 
 PROSE = " ".join(topics["execmodel"].split())
 

@@ -14,7 +14,7 @@ from samestep.data.rows import IGNORE, Rows
 from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
 from samestep.evaluation.text_loss import text_loss
 from samestep.evaluation.token_bytes import TokenBytes
-from samestep.model.local import LocalScorer
+from samestep.model.scorer import LocalScorer
 from tests.evaluation.test_validation import Source
 
 TEXTS = [

@@ -5,7 +5,7 @@ import torch
 
 from samestep.data.rows import IGNORE
 from samestep.evaluation.endings import Question, ending_losses
-from samestep.model.local import LocalScorer
+from samestep.model.scorer import LocalScorer
 
 
 def questions(count, longest_context, longest_ending):

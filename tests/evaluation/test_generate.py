@@ -12,7 +12,7 @@ from samestep.config import load_recipe
 from samestep.data.tokenizers import chars_tokenizer, from_transformers
 from samestep.errors import InputError
 from samestep.inference.generate import chat, generate
-from samestep.model.local import LocalScorer
+from samestep.model.scorer import LocalScorer
 
 LETTERS = [*map(chr, range(32, 127)), "\n"]
 TEMPLATE = (

@@ -10,7 +10,7 @@ import torch
 from samestep.data.tokenizers import chars_tokenizer, from_transformers
 from samestep.errors import InputError
 from samestep.evaluation.hellaswag import HellaSwag, items, read_items
-from samestep.model.local import LocalScorer
+from samestep.model.scorer import LocalScorer
 
 NAMES = ["acc", "acc_norm", "harness_acc", "harness_acc_norm"]
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from samestep.data.rows import IGNORE, Rows
 from samestep.errors import InputError
-from samestep.model.local import LocalScorer
+from samestep.model.scorer import LocalScorer
 
 SEQ_LEN = 16
 

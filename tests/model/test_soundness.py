@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from samestep import InputError
-from samestep.model.local import LocalScorer
+from samestep.model.scorer import LocalScorer
 from samestep.model.soundness import require_sound_attention
 from tests.model.stock import stock_model
 

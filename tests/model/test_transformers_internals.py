@@ -11,7 +11,7 @@ from transformers import GenerationConfig, LlamaForCausalLM, PreTrainedModel
 
 import samestep
 from samestep.model import transformers_internals as internals
-from samestep.model.conversion import Stored, converted
+from samestep.model.pretrained import StoredTensor, converted
 from tests.model.stock import saved_model, stock_model
 
 PRIVATE = re.compile(
@@ -58,7 +58,7 @@ def test_generation_settings_stand_alone():
 def test_experts_are_converted_both_ways(tmp_path):
     model = saved_model(tmp_path, "mixtral", num_hidden_layers=1)
     saved = load_file(tmp_path / "model.safetensors")
-    found = converted({key: Stored(tuple(t.shape), t.clone) for key, t in saved.items()}, model)
+    found = converted({key: StoredTensor(tuple(t.shape), t.clone) for key, t in saved.items()}, model)
     torch.testing.assert_close({name: stored.read() for name, stored in found.items()}, model.state_dict())
     torch.testing.assert_close(internals.revert_weight_conversion(model, model.state_dict()), saved)
 

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 
 from samestep.evaluation.endings import Question, ending_losses
-from samestep.evaluation.sharing import share_out
-from samestep.model.scorer import Scorer
+from samestep.model.scorer import Scorer, share_out
 
 LABEL = "tasks"
 
