@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from samestep.checkpoint.portable import published_name
 from samestep.checkpoint.reading import Checkpoint
+from samestep.checkpoint.stock import published_name
 from samestep.checkpoint.tensor_files import save_tensors
 from samestep.data.model_folders import is_checkpoint, run_of
 from samestep.files import user_path, write_json

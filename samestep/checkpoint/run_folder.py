@@ -1,14 +1,17 @@
-"""The run folder, as any command reads it."""
+"""The run folder, as any command reads it.
+
+Its metrics and samples are files of one JSON line each, which a crash may leave with half a line.
+"""
 
 import json
+import math
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from samestep.checkpoint.journal import read_lines
 from samestep.config import Recipe, load_recipe
 from samestep.errors import InputError
 from samestep.files import PathLike, is_url, user_path
@@ -21,6 +24,8 @@ _KINDS = {
     **dict.fromkeys(["steps", "parameters"], int),
     "data_notes": list,
 }
+
+Line = dict[str, Any]
 
 
 class _RunRecord(dict[str, Any]):
@@ -122,3 +127,42 @@ def open_runs(paths: PathLike | Sequence[PathLike]) -> dict[str, RunFolder]:
             depth += 1
         named[str(Path(*parts[-depth:]))] = run
     return named
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """The whole lines of a file that may be absent, or still growing."""
+    return (line for line, _ in _lines_and_ends(path))
+
+
+def append_line(path: Path, line: Line) -> None:
+    """JSON has no infinity or NaN, so those become null."""
+    plain = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(plain) + "\n")
+
+
+def cut_after(path: Path, step: int) -> Line | None:
+    """Drop what follows `step`, leaving the rest byte for byte. Returns the last line kept."""
+    last, size = None, 0
+    for line, end in _lines_and_ends(path):
+        if line["step"] > step:
+            break
+        last, size = line, end
+    if path.exists():
+        os.truncate(path, size)
+    return last
+
+
+def _lines_and_ends(path: Path) -> Iterator[tuple[Line, int]]:
+    if not path.exists():
+        return
+    end = 0
+    with path.open("rb") as file:
+        for text in file:
+            end += len(text)
+            try:
+                line = json.loads(text)
+            except (ValueError, RecursionError):
+                continue
+            if text.endswith(b"\n") and isinstance(line, dict) and isinstance(line.get("step"), int):
+                yield line, end

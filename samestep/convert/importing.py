@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
-from samestep.checkpoint.portable import make_portable
+from samestep.checkpoint.stock import make_portable
 from samestep.checkpoint.tensor_files import follow_umask
 from samestep.console import say, warn
 from samestep.convert.nanogpt import Gelu, as_gpt2

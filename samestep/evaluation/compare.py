@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from samestep.checkpoint.journal import read_lines
-from samestep.checkpoint.run_folder import RunFolder, open_runs
+from samestep.checkpoint.run_folder import RunFolder, open_runs, read_lines
 from samestep.errors import InputError
 from samestep.files import PathLike
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from samestep.checkpoint.casting import stored_dtype
+from samestep.checkpoint.tensor_files import stored_dtype
 from samestep.config import Overrides, RecipeLike, load_recipe
 from samestep.console import counted, warn
 from samestep.data.phases import Phase

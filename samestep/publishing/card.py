@@ -7,8 +7,7 @@ from typing import Any
 
 import yaml
 
-from samestep.checkpoint.journal import Line
-from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.run_folder import Line, RunFolder
 from samestep.config import Recipe
 from samestep.config.data import Source
 from samestep.console import warn

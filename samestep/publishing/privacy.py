@@ -6,8 +6,7 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
-from samestep.checkpoint.journal import Line
-from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.run_folder import Line, RunFolder
 from samestep.config import Recipe
 from samestep.files import cache_folder, is_url, user_path
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from samestep.checkpoint.journal import append_line
-from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.run_folder import RunFolder, append_line
 from samestep.console import say
 from samestep.errors import printable
 from samestep.training.trackers import Trackers

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from samestep.checkpoint.journal import cut_after
 from samestep.checkpoint.reading import Checkpoint, Damaged, checkpoint_folders
-from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.run_folder import RunFolder, cut_after
 from samestep.checkpoint.writing import clear_drafts
 from samestep.config.campaign import Fork
 from samestep.console import counted, warn

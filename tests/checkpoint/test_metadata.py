@@ -9,9 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samestep.checkpoint.journal import cut_after
 from samestep.checkpoint.reading import INDEX, Checkpoint, Damaged, index_checksum
-from samestep.checkpoint.run_folder import open_run
+from samestep.checkpoint.run_folder import cut_after, open_run
 from samestep.errors import InputError
 from tests.fuzzing import ODD_VALUES, byte_edits, changed, edited, fuzzed, with_one_odd_value
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
 from samestep import export, train, train_tokenizer
-from samestep.checkpoint.portable import make_portable
+from samestep.checkpoint.stock import make_portable
 from samestep.data.tokenizers import from_transformers, load_tokenizer
 from tests.checkpoint import read_folders
 from tests.checkpoint.read_folders import read

@@ -4,8 +4,7 @@ import uuid
 import pytest
 from accelerate import PartialState
 
-from samestep.checkpoint.journal import append_line, cut_after
-from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.run_folder import RunFolder, append_line, cut_after
 from samestep.config import load_recipe
 from samestep.files import write_json
 from samestep.training.trackers import Trackers

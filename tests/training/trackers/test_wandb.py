@@ -18,8 +18,7 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 
 from samestep import InputError, cli, load_recipe, train
-from samestep.checkpoint.journal import append_line
-from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.run_folder import RunFolder, append_line
 from samestep.training.trackers import check_trackers, wandb_sink
 from tests.tiny import tiny_recipe
 
