@@ -19,8 +19,7 @@ import torch
 
 from samestep.console import quiet_libraries
 from samestep.evaluation.evaluate import default_batch_tokens
-from samestep.evaluation.hellaswag import HellaSwag, read_items
-from samestep.evaluation.hellaswag.items import Item
+from samestep.evaluation.hellaswag import HellaSwag, Item, read_items
 from samestep.inference.loading import Loaded, load
 
 MODEL = "openai-community/gpt2"

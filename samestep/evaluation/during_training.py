@@ -7,7 +7,7 @@ from samestep.config import Recipe
 from samestep.config.evaluation import Prompt
 from samestep.data.corpus import Corpus
 from samestep.errors import InputError
-from samestep.evaluation.harness import Harness
+from samestep.evaluation.harness.scoring import Harness
 from samestep.evaluation.hellaswag import HellaSwag, read_items
 from samestep.evaluation.validation import Validation
 from samestep.inference.prompting import Prompter

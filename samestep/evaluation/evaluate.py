@@ -10,7 +10,7 @@ from samestep.checkpoint.run_folder import RunFolder
 from samestep.config.evaluation import Convention
 from samestep.data.reading import find_files, read_documents
 from samestep.errors import InputError
-from samestep.evaluation.harness import Harness, HarnessScores
+from samestep.evaluation.harness.scoring import Harness, HarnessScores
 from samestep.evaluation.hellaswag import HellaSwag, HellaSwagScores, read_items
 from samestep.evaluation.text_loss import TextLoss, text_loss
 from samestep.files import user_path

@@ -13,7 +13,7 @@ from tiktoken_ext.openai_public import r50k_pat_str
 from samestep.data.rows import IGNORE, Rows
 from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
 from samestep.evaluation.text_loss import text_loss
-from samestep.evaluation.token_bytes import TokenBytes
+from samestep.evaluation.validation import TokenBytes
 from samestep.model.scorer import LocalScorer
 from tests.evaluation.test_validation import Source
 

@@ -14,7 +14,7 @@ import yaml
 
 from samestep import InputError, evaluate, train
 from samestep.data.tokenizers import chars_tokenizer
-from samestep.evaluation.harness import Harness
+from samestep.evaluation.harness.scoring import Harness
 from samestep.model.scorer import LocalScorer
 from tests.launching import Launched
 from tests.parallel.test_one_launch import LAYOUTS

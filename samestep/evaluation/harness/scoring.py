@@ -1,32 +1,34 @@
-"""A model's scores on harness tasks, with each text tokenized as the harness's own `HFLM` does it."""
+"""A model's scores on harness tasks, with each text tokenized as the harness's own `HFLM` does it.
 
-from collections.abc import Collection, Mapping, Sequence
+Every process holds all the requests and gets all the answers, and does its share of the work.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from itertools import islice
+from itertools import groupby, islice
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
 
 from samestep.data.tokenizers import Tokenizer
 from samestep.data.tokenizers.encoders import CharEncoder
 from samestep.errors import InputError
-from samestep.evaluation.harness.requests import (
-    Continuation,
-    Generation,
-    are_greedy,
-    greedy_replies,
-    loglikelihoods,
-)
-from samestep.model.scorer import Scorer
+from samestep.evaluation.endings import Question, ending_losses
+from samestep.model.scorer import Scorer, share_out
 
 if TYPE_CHECKING:
-    from samestep.evaluation.harness.tasks import Task
+    from samestep.evaluation.harness.tasks import HarnessTask
 
 DEFAULT_CONTEXT = 2048  # the harness's, for a model with no limit
 
 # An answer to each kind of request, to try a task's filters and metrics on.
 _TRIAL_ANSWERS = {"loglikelihood": (-1.0, False), "loglikelihood_rolling": -1.0, "generate_until": "a"}
+
+LABEL = "tasks"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,16 @@ class _Prompt:
     ids: list[int]
     until: list[str]
     max_tokens: int
+
+
+class Continuation(NamedTuple):
+    context: list[int]
+    ending: list[int]
+
+
+class Generation(NamedTuple):
+    context: list[int]
+    is_done: Callable[[list[int]], bool]  # given the reply so far
 
 
 class Harness:
@@ -89,7 +101,7 @@ class Harness:
         self._require_room(scorer.context or DEFAULT_CONTEXT)
         return self._judge({task.name: self._answers(task, scorer, batch_tokens) for task in self._tasks})
 
-    def _answers(self, task: "Task", scorer: Scorer, batch_tokens: int) -> list[Any]:
+    def _answers(self, task: "HarnessTask", scorer: Scorer, batch_tokens: int) -> list[Any]:
         encoded, answers = self._encoded[task.name], {}
         for kind in dict.fromkeys(kind for kind, _ in task.requests):
             requests = [one for one, (own, _) in zip(encoded, task.requests, strict=True) if own == kind]
@@ -198,3 +210,64 @@ class Harness:
         first = self._stock.bos_token or self._stock.eos_token
         special = special and not (first and text.startswith(first))
         return self._stock.encode(text, add_special_tokens=special, verbose=False)
+
+
+def loglikelihoods(scorer: Scorer, requests: Sequence[Continuation], batch_tokens: int) -> list[float]:
+    """Neighbours that share a context, as the choices of one item do, run it once."""
+    groups = [
+        (context, [r.ending for r in group]) for context, group in groupby(requests, lambda r: r.context)
+    ]
+    if not groups:
+        return []
+
+    most = max(len(endings) for _, endings in groups)
+    questions = [Question(context, endings + [[]] * (most - len(endings))) for context, endings in groups]
+    losses = ending_losses(scorer, questions, batch_tokens, LABEL).tolist()
+    return [-loss for row, (_, endings) in zip(losses, groups, strict=True) for loss in row[: len(endings)]]
+
+
+def are_greedy(
+    scorer: Scorer, requests: Sequence[Continuation], logprobs: Sequence[float], batch_tokens: int
+) -> list[bool]:
+    """Whether greedy decoding gives each ending. One that is likelier than not needs no look."""
+
+    def follows(request: Continuation) -> Generation:
+        context, ending = request
+        if scorer.context:  # cut as when its likelihood was taken
+            context = context[-max(scorer.context + 1 - len(ending), 1) :]
+        return Generation(context, lambda reply: reply == ending or reply != ending[: len(reply)])
+
+    unsure = [index for index, logprob in enumerate(logprobs) if not logprob > math.log(0.5)]
+    replies = greedy_replies(scorer, [follows(requests[index]) for index in unsure], batch_tokens)
+    strayed = {index for index, reply in zip(unsure, replies, strict=True) if reply != requests[index].ending}
+    return [index not in strayed for index in range(len(requests))]
+
+
+def greedy_replies(
+    scorer: Scorer, requests: Sequence[Generation], batch_tokens: int, vocab_size: int | None = None
+) -> list[list[int]]:
+    """All replies grow together, a token at a time. Only ids below `vocab_size` are chosen."""
+    replies: list[list[int]] = [[] for _ in requests]
+
+    def row(index: int) -> list[int]:
+        return (requests[index].context + replies[index])[-(scorer.context or 0) :]
+
+    def likeliest(batch: list[int]) -> list[int]:
+        logits = scorer.next_logits(torch.tensor([row(index) for index in batch]))
+        return logits[:, :vocab_size].argmax(1).tolist()
+
+    growing = list(range(len(requests)))
+    while growing:
+        batches = []  # of rows of one length, since a scorer takes no padding here
+        for length, group in groupby(
+            sorted((len(row(index)), index) for index in growing), lambda pair: pair[0]
+        ):
+            alike = [index for _, index in group]
+            size = max(batch_tokens // length, 1)
+            batches += [alike[first : first + size] for first in range(0, len(alike), size)]
+
+        for batch, tokens in zip(batches, share_out(scorer, batches, likeliest, LABEL), strict=True):
+            for index, token in zip(batch, tokens, strict=True):
+                replies[index].append(token)
+        growing = [index for index in growing if not requests[index].is_done(replies[index])]
+    return replies

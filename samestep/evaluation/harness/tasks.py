@@ -41,7 +41,7 @@ _KEYS_THAT_RUN_CODE = ("class", "hf_evaluate", "unsafe_code", "use_prompt")
 _GREEDY_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
 
 
-class Task:
+class HarnessTask:
     """One task's requests, each as the harness's arguments: a context and a continuation, or so on."""
 
     def __init__(self, name: str, task: Any, limit: int | None, fewshot: int | None) -> None:
@@ -92,10 +92,10 @@ class Task:
 
 def load_tasks(
     names: Sequence[str], folder: str | None, limit: int | None, fewshot: int | None
-) -> tuple[list[Task], dict[str, Any]]:
+) -> tuple[list[HarnessTask], dict[str, Any]]:
     """The tasks that these names stand for, and the groups among them by name."""
     own = TaskManager(include_path=folder and _checked_folder(folder), include_defaults=False)
-    tasks: dict[str, Task] = {}
+    tasks: dict[str, HarnessTask] = {}
     groups: dict[str, Any] = {}
     for name in names:
         index = own if name in own.all_tasks else _installed()
@@ -110,7 +110,7 @@ def load_tasks(
         groups |= loaded["groups"]
         for leaf, task in loaded["tasks"].items():
             with guarded(leaf):
-                tasks[leaf] = Task(leaf, task, limit, fewshot)
+                tasks[leaf] = HarnessTask(leaf, task, limit, fewshot)
     return list(tasks.values()), groups
 
 
