@@ -27,12 +27,17 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def say(message: str) -> None:
-    """Print a line above any progress bar, on the main process only."""
-    if is_main_process():
-        from tqdm import tqdm
+def tell(message: str) -> None:
+    """Print a line above any progress bar, on any rank: for work that only one process does."""
+    from tqdm import tqdm
 
-        tqdm.write(printable(message), file=sys.stderr)
+    tqdm.write(printable(message), file=sys.stderr)
+
+
+def say(message: str) -> None:
+    """As `tell`, on the main process only."""
+    if is_main_process():
+        tell(message)
 
 
 def warn(message: str) -> None:

@@ -6,6 +6,7 @@ The parent trains on and rotates its checkpoints, so the weights are kept in sam
 import os
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ from samestep.checkpoint.export import choose_checkpoints, export_once, found_ag
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Recipe
 from samestep.console import is_main_process, say
-from samestep.data.locking import locked
+from samestep.data.locking import make_once
 from samestep.data.model_folders import is_checkpoint, is_finished, run_of
 from samestep.errors import InputError
-from samestep.files import replacing, user_path
+from samestep.files import user_path
 from samestep.model.pretrained import Pretrained
 
 
@@ -58,8 +59,6 @@ def _began_from(recipe: Recipe) -> dict[str, Any] | None:
 def _linked(model: Path) -> Path:
     """A finished run may be trained longer, which replaces its model. Hard links keep this one for free."""
     kept = kept_models() / Pretrained(str(model), None).fingerprint
-    with suppress(OSError), locked(kept):  # the cache may be on another file system
-        if not kept.is_dir():
-            with replacing(kept) as draft:
-                shutil.copytree(model, draft, copy_function=os.link)
+    with suppress(OSError):  # the cache may be on another file system
+        make_once(kept, partial(shutil.copytree, model, copy_function=os.link))
     return model

@@ -52,7 +52,7 @@ def _forgiving() -> Iterator[None]:
 
 def _piped() -> Iterator[str]:
     from samestep.config.decoding import decode
-    from samestep.data.reading.text import split_lines
+    from samestep.data.reading.file import split_lines
 
     name = "standard input"
     return split_lines(decode(sys.stdin.buffer, name), name)

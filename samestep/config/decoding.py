@@ -2,13 +2,12 @@
 
 import codecs
 import math
-import sys
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from itertools import chain
 
-from samestep.console import warn
-from samestep.errors import InputError, printable
+from samestep.console import tell, warn
+from samestep.errors import InputError
 
 # The first of these that fits is taken. A guess among the other code pages is too often wrong.
 _CANDIDATES = ["utf_32", "utf_8", "utf_16", "cp1252"]
@@ -61,10 +60,9 @@ def _guess(sample: bytes, where: str) -> str:
     encoding = min(fitting, key=_CANDIDATES.index, default="utf_8")
 
     if encoding == "cp1252":
-        message = (
+        tell(  # on any rank, since only one may read the file
             f"warning: {where}: not UTF-8, so its encoding is guessed to be Windows-1252 (cp1252), which "
             f"gives {sample[:30].decode(encoding, 'replace')!r}. If that is garbled, set the source's "
             "`encoding`, such as cp1251 or gbk."
         )
-        print(printable(message), file=sys.stderr)  # on any rank, since only one may read the file
     return encoding

@@ -12,7 +12,7 @@ from samestep.checkpoint.tensor_files import follow_umask
 from samestep.console import say, warn
 from samestep.convert.nanogpt import Gelu, as_gpt2
 from samestep.convert.saved import Saved, Tensors, as_configured, empty_model, read_saved
-from samestep.data.shards.nanogpt import META, read_alphabet
+from samestep.data.shards.folder import META, read_alphabet
 from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
 from samestep.errors import InputError
 from samestep.files import PathLike, replacing, require_vacant, user_path

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from samestep.config import Recipe
 from samestep.data.fetch import fetch_missing
 from samestep.data.fingerprints import fingerprint_of
-from samestep.data.prepare.cache import alphabet_of
+from samestep.data.prepare.preparing import alphabet_of
 from samestep.data.rows import RowSource
 from samestep.data.stream import RowStream
 from samestep.data.text.sources import TextSource, find_sources

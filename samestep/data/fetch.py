@@ -2,18 +2,19 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
 from samestep.config.data import Source
 from samestep.console import say
-from samestep.data.locking import locked
+from samestep.data.locking import make_once
 from samestep.data.prepare import prepare
 from samestep.data.prepare.inputs import HUB_PREFIX, suggest_elsewhere
 from samestep.data.shards.manifest import MANIFEST, PROGRESS
 from samestep.errors import InputError, first_line, suggestion
-from samestep.files import replacing, require_writable, user_path
+from samestep.files import require_writable, user_path
 
 FINEWEB_EDU = "hub:HuggingFaceFW/fineweb-edu"
 FINEWEB_EDU_SAMPLE = "sample-10BT"
@@ -63,16 +64,10 @@ def _fineweb_edu(folder: Path) -> None:
     prepare(FINEWEB_EDU, folder, name=FINEWEB_EDU_SAMPLE, val_tokens=FINEWEB_EDU_VAL_TOKENS)
 
 
-def _one_file(write: Callable[[Path], object]) -> Callable[[Path], None]:
-    def fetch(path: Path) -> None:
-        if path.is_dir():
-            raise InputError(f"data: {path} is a folder, and this corpus is one file. Give a file's path.")
-        with locked(path):
-            if not path.exists():
-                with replacing(path) as draft:
-                    write(draft)
-
-    return fetch
+def _one_file(write: Callable[[Path], object], path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"data: {path} is a folder, and this corpus is one file. Give a file's path.")
+    make_once(path, write)
 
 
 def _tiny_shakespeare(path: Path) -> None:
@@ -105,7 +100,7 @@ def _stdlib_qa(path: Path) -> None:
 
 CORPORA: dict[str, Callable[[Path], None]] = {
     "fineweb-edu": _fineweb_edu,
-    "tiny-shakespeare": _one_file(_tiny_shakespeare),
-    "pydoc": _one_file(_pydoc),
-    "stdlib-qa": _one_file(_stdlib_qa),
+    "tiny-shakespeare": partial(_one_file, _tiny_shakespeare),
+    "pydoc": partial(_one_file, _pydoc),
+    "stdlib-qa": partial(_one_file, _stdlib_qa),
 }

@@ -1,6 +1,6 @@
 """One process at a time makes a file or folder of data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 
 from samestep.console import say
 from samestep.errors import InputError
-from samestep.files import NO_ROOM
+from samestep.files import NO_ROOM, replacing
 
 _PATIENCE_SECONDS = 2
 
@@ -36,3 +36,11 @@ def locked(path: Path, lock_file: Path | None = None) -> Iterator[None]:
         raise InputError(f"{path}: {error.strerror}. Make room, and the same command continues.") from None
     finally:
         lock.release()
+
+
+def make_once(path: Path, write: Callable[[Path], object]) -> None:
+    """Unless `path` exists by this process's turn, `write` makes it, under another name until it is whole."""
+    with locked(path):
+        if not path.exists():
+            with replacing(path) as draft:
+                write(draft)

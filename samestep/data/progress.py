@@ -26,11 +26,6 @@ class Pace:
             self._due = now + SECONDS_BETWEEN_SAVES * max(1, 20 * (time.monotonic() - now))
 
 
-def tell(message: str) -> None:
-    """As `say`, for the one process that does the work, which may be of any rank."""
-    tqdm.write(printable(message), file=sys.stderr)
-
-
 @contextmanager
 def progress(title: str, *, shown: bool = True) -> Iterator[Callable[[str], None]]:
     """Yield a function that takes the state of the work. Quick work shows nothing.

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from types import SimpleNamespace
+from typing import Any, BinaryIO, TypeAlias
 
 from samestep.data.fingerprints import fingerprint_of
 from samestep.data.locking import locked
@@ -43,10 +44,6 @@ class _Listing:
 
     def _is_listed(self, path: str) -> bool:
         return any(path.startswith(f"{folder}/") for folder in self._folders)
-
-
-class _Status(NamedTuple):
-    st_size: int
 
 
 @dataclass(frozen=True)
@@ -97,8 +94,8 @@ class RemoteFile:
     def is_dir(self) -> bool:
         return bool(self.listing.below(self.path))
 
-    def stat(self) -> _Status:
-        return _Status(self.entry.size)
+    def stat(self) -> SimpleNamespace:
+        return SimpleNamespace(st_size=self.entry.size)
 
     def open(self, mode: str = "rb") -> BinaryIO:
         return io.BufferedReader(_Reader(self))

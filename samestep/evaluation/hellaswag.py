@@ -14,12 +14,12 @@ import numpy as np
 
 from samestep.config.data import Source
 from samestep.config.evaluation import Convention
-from samestep.data.locking import locked
+from samestep.data.locking import make_once
 from samestep.data.reading import Record, find_files, hub_records, read_records
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 from samestep.evaluation.endings import Question, ending_losses
-from samestep.files import cache_folder, replacing, require_writable
+from samestep.files import cache_folder, require_writable
 from samestep.inference.prompting import Prompter
 from samestep.model.scorer import Scorer
 
@@ -61,15 +61,15 @@ def read_items(path: str | None = None, limit: int | None = None) -> list[Item]:
 def _downloaded() -> Path:
     """The Hub's records as a file, fetched by one process, once, so that a run resumes with no network."""
     path = cache_folder() / "hellaswag" / "validation.jsonl"
-    if path.is_file():
-        return path
-
-    require_writable(path.parent, "SAMESTEP_CACHE")
-    with locked(path):
-        if not path.is_file():
-            with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
-                file.writelines(json.dumps(record.fields) + "\n" for record in hub_records(HUB_SOURCE))
+    if not path.is_file():
+        require_writable(path.parent, "SAMESTEP_CACHE")
+        make_once(path, _download)
     return path
+
+
+def _download(path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(record.fields) + "\n" for record in hub_records(HUB_SOURCE))
 
 
 def _item(record: Record) -> Item:

@@ -16,7 +16,7 @@ from samestep.objectives.base import Objective
 from samestep.optim.optimizer import OptimizerFactory
 from samestep.parallel.memory import GIB, capacity_of
 from samestep.planning.hardware import fake_launch
-from samestep.publishing.cadence import FREE_BYTES, is_foreseeable, storage, warn_if_unmet
+from samestep.publishing.uploader import FREE_BYTES, is_foreseeable, storage, warn_if_unmet
 from samestep.training.job import Job, open_job
 from samestep.training.summary import aligned, summarise
 from samestep.training.trainer import OnStep

@@ -15,7 +15,7 @@ from samestep import InputError, load_recipe
 from samestep.cli import main
 from samestep.data import fetch
 from samestep.data.corpus import open_corpus
-from samestep.data.prepare import cache, command, writing
+from samestep.data.prepare import preparing, writing
 from samestep.data.tokenizers import load_tokenizer
 from tests.data.prepare.stand_in import parquet
 
@@ -42,9 +42,8 @@ def hub(monkeypatch):
 
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("datasets").absolute())
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
-    monkeypatch.setattr(command, "load_tokenizer", lambda name: load_tokenizer("bytes"))
-    monkeypatch.setattr(command, "usable_cores", lambda: 1)
-    monkeypatch.setattr(cache, "usable_cores", lambda: 1)
+    monkeypatch.setattr(preparing, "load_tokenizer", lambda name: load_tokenizer("bytes"))
+    monkeypatch.setattr(preparing, "usable_cores", lambda: 1)
     monkeypatch.setattr(fetch, "FINEWEB_EDU_VAL_TOKENS", 500)
 
 
@@ -118,7 +117,7 @@ def test_any_large_source_has_such_a_command(hub, monkeypatch, capsys, source, o
     def fingerprint(source):
         return open_corpus(load_recipe({"tokenizer": "bytes", "data": {"train": [source]}})).fingerprint
 
-    monkeypatch.setattr(cache, "LARGE_BYTES", 1000)
+    monkeypatch.setattr(preparing, "LARGE_BYTES", 1000)
     Path("Jo's $pages").mkdir()
     Path("Jo's $pages/a.parquet").write_bytes(parquet(PAGES, **{"The body": PAGES[::-1]}))
     expected = fingerprint(source)

@@ -9,7 +9,7 @@ import torch
 
 from samestep.data.tokenizers import chars_tokenizer, from_transformers
 from samestep.errors import InputError
-from samestep.evaluation.hellaswag import HellaSwag, items, read_items
+from samestep.evaluation.hellaswag import HUB_SOURCE, HellaSwag, read_items
 from samestep.model.scorer import LocalScorer
 
 NAMES = ["acc", "acc_norm", "harness_acc", "harness_acc_norm"]
@@ -161,7 +161,9 @@ def test_the_hub_s_validation_split_is_fetched_once(hellaswag_records, jsonl, tm
     (repository := tmp_path / "repository").mkdir()
     for split, records in [("validation", hellaswag_records[:3]), ("test", hellaswag_records[3:])]:
         datasets.Dataset.from_list(records).to_parquet(repository / f"{split}.parquet")
-    monkeypatch.setattr(items, "HUB_SOURCE", items.HUB_SOURCE.model_copy(update={"hub": str(repository)}))
+    monkeypatch.setattr(
+        "samestep.evaluation.hellaswag.HUB_SOURCE", HUB_SOURCE.model_copy(update={"hub": str(repository)})
+    )
     monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))
 
     fetched = read_items()

@@ -65,7 +65,7 @@ def lose_data(recipe):
     from unittest.mock import patch
 
     from samestep import InputError
-    from samestep.data.shards.tokens import TextRows
+    from samestep.data.text.rows import TextRows
 
     def failing(held_out):
         calls, stock = [], TextRows.read

@@ -14,8 +14,7 @@ from samestep.data.chat.packing import Hashes, PackedRows, unseen, windows
 from samestep.data.chat.records import Records
 from samestep.data.chat.released import ReleasedTemplate
 from samestep.data.remote import source_files
-from samestep.data.sources import source_names, source_weights
-from samestep.data.splits import document_splits
+from samestep.data.sources import document_splits, source_names, source_weights
 from samestep.data.stream import RowStream
 from samestep.data.tokenizers import Tokenizer
 

@@ -1,5 +1,5 @@
 """Documents to token shards."""
 
-from samestep.data.prepare.command import Prepared, prepare
+from samestep.data.prepare.preparing import Prepared, prepare
 
 __all__ = ["Prepared", "prepare"]

@@ -12,7 +12,7 @@ from samestep.console import say
 from samestep.data.fingerprints import files_fact, fingerprint_of, stamp_of
 from samestep.data.reading import hub_documents, hub_identity, read_documents, remembered_hash
 from samestep.data.shards.manifest import InputEntry
-from samestep.data.splits import document_splits
+from samestep.data.sources import document_splits
 from samestep.errors import InputError
 from samestep.files import PathLike
 

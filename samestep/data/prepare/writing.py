@@ -11,10 +11,11 @@ from pathlib import Path
 
 from numpy.typing import NDArray
 
+from samestep.console import tell
 from samestep.data.prepare.inputs import Input
 from samestep.data.prepare.parts import InputPart, batches, parts_after
 from samestep.data.prepare.readers import SPOOLS, ReaderPool, Spool, spooled_tokens
-from samestep.data.progress import Pace, progress, tell
+from samestep.data.progress import Pace, progress
 from samestep.data.shards.formats import dtype_for
 from samestep.data.shards.manifest import (
     MANIFEST,

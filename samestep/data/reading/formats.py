@@ -6,13 +6,17 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePath
 
-from samestep.data.reading.arrow_records import FILE_MAGIC, STREAM_MAGIC, arrow_records
-from samestep.data.reading.file import COMPRESSED_SUFFIXES, File
+from samestep.data.reading.arrow_records import (
+    FILE_MAGIC,
+    MAGIC,
+    STREAM_MAGIC,
+    arrow_records,
+    parquet_records,
+)
+from samestep.data.reading.file import COMPRESSED_SUFFIXES, File, read_text
 from samestep.data.reading.json_records import json_records
-from samestep.data.reading.parquet_records import MAGIC, parquet_records
 from samestep.data.reading.record import TEXT_FIELD, OnMalformed, Record, field_name, refuse
 from samestep.data.reading.table_records import table_records
-from samestep.data.reading.text import read_text
 from samestep.errors import InputError
 
 _FORMATS = {

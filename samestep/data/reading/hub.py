@@ -11,11 +11,10 @@ from typing import Any
 
 from samestep.config.data import Source
 from samestep.data.fingerprints import fingerprint_of
-from samestep.data.reading.arrow_records import columns_for
+from samestep.data.reading.arrow_records import columns_for, open_parquet, parquet_rows
 from samestep.data.reading.file import File
 from samestep.data.reading.finding import content_hash, find_files
 from samestep.data.reading.formats import documents_in, holds_records, records_of
-from samestep.data.reading.parquet_records import open_parquet, parquet_rows
 from samestep.data.reading.record import TEXT_FIELD, OnMalformed, Record, refuse
 from samestep.errors import InputError, first_line
 from samestep.files import cache_folder, refuse_url, write_json

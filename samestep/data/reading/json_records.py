@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from samestep.data.reading.file import File
+from samestep.data.reading.file import File, read_text, split_lines
 from samestep.data.reading.record import (
     MAX_DEPTH,
     MAX_RECORD_CHARS,
@@ -15,7 +15,6 @@ from samestep.data.reading.record import (
     Record,
     too_long,
 )
-from samestep.data.reading.text import read_text, split_lines
 from samestep.errors import InputError
 
 _DECODER = json.JSONDecoder(strict=False)  # a bare tab in a string can mean only itself

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from samestep.config.decoding import warn_once
-from samestep.data.reading.file import File
+from samestep.data.reading.file import File, read_text, split_lines
 from samestep.data.reading.record import (
     MAX_RECORD_CHARS,
     MalformedRecord,
@@ -19,7 +19,6 @@ from samestep.data.reading.record import (
     field_name,
     too_long,
 )
-from samestep.data.reading.text import read_text, split_lines
 from samestep.errors import InputError
 
 _DELIMITERS = ",\t;|"

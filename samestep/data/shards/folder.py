@@ -1,26 +1,31 @@
 """From the files that a path matches to checked shards, with what their folders say about them."""
 
+import io
+import pickle
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NoReturn
 
 from samestep.console import is_main_process
 from samestep.data.progress import progress
 from samestep.data.remote import File, RemoteFile, as_paths, on_disk
 from samestep.data.shards.formats import SUFFIXES
 from samestep.data.shards.manifest import MANIFEST, PROGRESS, TOKENIZER_FOLDER, Manifest, read_stored
-from samestep.data.shards.nanogpt import META, read_alphabet
 from samestep.data.shards.shard import Shard, open_shard
 from samestep.data.shards.streaming import open_remote_shard
-from samestep.data.splits import named_splits
+from samestep.data.sources import named_splits
 from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
-from samestep.errors import InputError
+from samestep.errors import InputError, first_line
 
 _GPT2_SEPARATOR = 50256
 _REMOTE_SHARDS_AT_ONCE = 16
 # A larger source in a bucket is not read through before the run, if it has a manifest to go by.
 READ_THROUGH_BYTES = 1 << 30
+
+META = "meta.pkl"
+_MAX_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -151,3 +156,37 @@ def _checked(path: File, recorded_hash: str | None, trusted: Manifest | None) ->
             f"{path}: its tokens are not those that {MANIFEST} records. Restore it, or prepare it again."
         )
     return shard
+
+
+class _PlainValues(pickle.Unpickler):
+    """A pickle can call only what it imports, and this one imports nothing."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it names {module}.{name}, and samestep runs no code from a file")
+
+
+def read_alphabet(path: File) -> list[str] | None:
+    """The characters of a `meta.pkl` in the order of their ids; None if it lists no tokens."""
+    try:
+        with path.open("rb") as file:
+            meta = _PlainValues(io.BytesIO(file.read(_MAX_BYTES))).load()
+    except InputError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise InputError(
+            f"{path}: not nanoGPT's plain dict of vocab_size, stoi and itos ({first_line(error)}). "
+            "Make it again, or remove it and set `tokenizer`."
+        ) from None
+
+    table = meta.get("itos") if isinstance(meta, dict) else None
+    if not isinstance(table, dict | list):
+        return None
+
+    alphabet = [table.get(index) for index in range(len(table))] if isinstance(table, dict) else table
+    characters = [entry for entry in alphabet if isinstance(entry, str) and len(entry) == 1]
+    if not alphabet or len(set(characters)) != len(alphabet):
+        raise InputError(
+            f"{path}: its itos does not give each id from 0 a character of its own. Remove it and set "
+            "`tokenizer` to the one that made the shards."
+        )
+    return characters

@@ -1,18 +1,15 @@
-"""Shards joined into one run of tokens, and the text rows cut from it."""
+"""Shards joined into one run of tokens."""
 
-import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from samestep.data.fingerprints import fingerprint_of
-from samestep.data.rows import IGNORE, Ids, Rows
+from samestep.data.rows import Ids
 from samestep.data.shards.shard import Shard
 from samestep.data.shards.streaming import copy_together
 
@@ -39,6 +36,11 @@ class Tokens:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    @property
+    def identity(self) -> list[tuple[str, int, int]]:
+        """The same for the same tokens, wherever their files lie."""
+        return [(stretch.shard.hash, stretch.start, stretch.stop) for stretch in self.stretches]
 
     def cut(self, start: int, stop: int) -> "Tokens":
         return Tokens(
@@ -75,37 +77,3 @@ class Tokens:
 
         copy_together([(self.stretches[number].shard, wanted) for number, wanted in requests.items()])
         return tokens
-
-
-@dataclass(frozen=True)
-class TextRows:
-    """Row n is `seq_len + 1` tokens from `n * seq_len`. Fewer tokens than that are one padded row."""
-
-    name: str
-    tokens: Tokens
-    seq_len: int
-
-    @property
-    def fingerprint(self) -> str:
-        stretches = [(stretch.shard.hash, stretch.start, stretch.stop) for stretch in self.tokens.stretches]
-        return fingerprint_of(stretches, self.seq_len)
-
-    def __len__(self) -> int:
-        return max(1, (len(self.tokens) - 1) // self.seq_len)
-
-    def read(self, indices: Ids) -> Rows:
-        numbers = range(len(self))
-        starts = [numbers[index] * self.seq_len for index in indices]
-        length = min(self.seq_len, len(self.tokens) - 1)
-        tokens = self.tokens.read(starts, length + 1)
-
-        shape = (len(starts), self.seq_len)
-        input_ids, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
-        input_ids[:, :length], targets[:, :length] = tokens[:, :-1], tokens[:, 1:]
-        positions = np.concatenate([np.arange(length), np.arange(self.seq_len - length)])
-        return Rows(input_ids, targets, np.tile(positions, (len(starts), 1)), np.full(len(starts), length))
-
-
-def tail_length(tokens: int, fraction: float) -> int:
-    """How many tokens a fraction holds out. It rounds up, as nanoGPT's split does."""
-    return math.ceil(tokens * Fraction(str(fraction)))

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from samestep.data.fingerprints import fingerprint_of
-from samestep.data.rows import Ids, Rows
-from samestep.data.shards.tokens import TextRows, Tokens
+from samestep.data.rows import IGNORE, Ids, Rows
+from samestep.data.shards.tokens import Tokens
 from samestep.data.spans import Joined, Spans, gaps, size_of, spans_of, within
 from samestep.data.text.sources import Splits
 
@@ -28,31 +28,38 @@ class SourceTokens:
 
     @cached_property
     def key(self) -> str:
-        stretches = [(stretch.shard.hash, stretch.start, stretch.stop) for stretch in self.tokens.stretches]
-        return fingerprint_of(stretches, self.copy)
+        return fingerprint_of(self.tokens.identity, self.copy)
 
 
 @dataclass(frozen=True)
-class DocumentRows(TextRows):
-    """`ResumableRows`, which count a token as read once it has been a target."""
+class TextRows:
+    """Row n is `seq_len + 1` tokens from `n * seq_len`. Fewer tokens than that are one padded row.
 
-    sources: tuple[SourceTokens, ...]
-    separator: int | None  # positions restart at it
+    They are `ResumableRows`, which count a token as read once it has been a target.
+    """
+
+    name: str
+    tokens: Tokens
+    seq_len: int
+    sources: tuple[SourceTokens, ...] = ()
+    separator: int | None = None  # positions restart at it
     targets: Joined | None = None  # the tokens to train, if not all
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.tokens.identity, self.seq_len)
 
     @property
     def names(self) -> dict[str, str]:
         return {source.key: source.name for source in self.sources}
 
     def __len__(self) -> int:
-        return super().__len__() if self.targets is None else len(self.targets) // self.seq_len
+        if self.targets is None:
+            return max(1, (len(self.tokens) - 1) // self.seq_len)
+        return len(self.targets) // self.seq_len
 
     def read(self, indices: Ids) -> Rows:
-        if self.targets is None:
-            rows = super().read(indices)
-            seams = np.zeros_like(rows.input_ids, bool)
-        else:
-            rows, seams = self._stitched(indices)
+        rows, seams = (self._in_order(indices), False) if self.targets is None else self._stitched(indices)
         if self.separator is None:
             return rows
 
@@ -89,6 +96,18 @@ class DocumentRows(TextRows):
         """Where the targets of these runs of rows lie in the tokens, and the run of each piece."""
         targets = Joined(np.array([[1, len(self.tokens)]])) if self.targets is None else self.targets
         return targets.pieces(rows * self.seq_len)
+
+    def _in_order(self, indices: Ids) -> Rows:
+        numbers = range(len(self))
+        starts = [numbers[index] * self.seq_len for index in indices]
+        length = min(self.seq_len, len(self.tokens) - 1)
+        tokens = self.tokens.read(starts, length + 1)
+
+        shape = (len(starts), self.seq_len)
+        input_ids, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
+        input_ids[:, :length], targets[:, :length] = tokens[:, :-1], tokens[:, 1:]
+        positions = np.concatenate([np.arange(length), np.arange(self.seq_len - length)])
+        return Rows(input_ids, targets, np.tile(positions, (len(starts), 1)), np.full(len(starts), length))
 
     def _stitched(self, indices: Ids) -> tuple[Rows, np.ndarray]:
         """The rows, and where each piece begins. Every target is the token that truly follows its input."""

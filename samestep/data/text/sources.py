@@ -7,17 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samestep.config.data import Data, Source
-from samestep.data.prepare.cache import cached_shards
 from samestep.data.prepare.inputs import Input, inputs_of
+from samestep.data.prepare.preparing import cached_shards
 from samestep.data.reading import find_files
 from samestep.data.remote import File, as_paths, downloaded, find_remote
-from samestep.data.shards.folder import ShardSet, is_shard_file, open_shards
+from samestep.data.shards.folder import META, ShardSet, is_shard_file, open_shards
 from samestep.data.shards.manifest import TOKENIZER_FOLDER
-from samestep.data.shards.nanogpt import META
 from samestep.data.shards.shard import Shard
 from samestep.data.shards.tokens import Tokens
-from samestep.data.sources import source_names
-from samestep.data.splits import named_splits
+from samestep.data.sources import named_splits, source_names
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 from samestep.files import is_url, user_path

@@ -1,18 +1,20 @@
 """Dividing text between training and validation, so that the two never share a token."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 from typing import cast
 
 from samestep.config import Recipe
 from samestep.config.data import Data
 from samestep.data.rows import RowSource
-from samestep.data.shards.tokens import Tokens, tail_length
+from samestep.data.shards.tokens import Tokens
 from samestep.data.sources import source_weights
 from samestep.data.stream import RowStream
-from samestep.data.text.rows import DocumentRows, SourceTokens
+from samestep.data.text.rows import SourceTokens, TextRows
 from samestep.data.text.sources import Splits, TextSource, find_sources
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
@@ -25,7 +27,7 @@ _SEARCHED_TOKENS, _SEARCHED_AT_ONCE = 1 << 24, 1 << 16
 
 def open_text(
     recipe: Recipe, train: Sequence[TextSource], val: Sequence[TextSource], tokenizer: Tokenizer
-) -> tuple[RowStream, list[DocumentRows], list[str]]:
+) -> tuple[RowStream, list[TextRows], list[str]]:
     """The training stream, the validation rows of each source, and notes for the user."""
     data = recipe.data
     notes = [note for source in [*train, *val] for note in source.notes]
@@ -45,12 +47,12 @@ class TextPhases:
     """Opens each phase in turn, apart from the first one's validation."""
 
     def __init__(self, tokenizer: Tokenizer, first: Sequence[RowSource], val: Sequence[RowSource]) -> None:
-        self.first = cast("Sequence[DocumentRows]", first)
+        self.first = cast("Sequence[TextRows]", first)
         self._tokenizer = tokenizer
-        self._held = [part for rows in cast("Sequence[DocumentRows]", val) for part in rows.sources]
+        self._held = [part for rows in cast("Sequence[TextRows]", val) for part in rows.sources]
         self._known = {part.key: part for rows in self.first for part in rows.sources}
 
-    def later(self, recipe: Recipe) -> tuple[list[DocumentRows], list[str]]:
+    def later(self, recipe: Recipe) -> tuple[list[TextRows], list[str]]:
         data = recipe.data
         train, _ = find_sources(data.model_copy(update={"val": []}))
         notes = [note for source in train for note in source.notes]
@@ -75,7 +77,8 @@ def _divided(
         splits = source.splits(tokenizer)
         tokens, own_val = _training_tokens(splits), splits.val if splits.train else Tokens()
         if not val and not own_val:
-            kept = len(tokens) - tail_length(len(tokens), data.val_fraction)
+            # The tail is rounded up, as in nanoGPT's split.
+            kept = len(tokens) - math.ceil(len(tokens) * Fraction(str(data.val_fraction)))
             tokens, own_val = tokens.cut(0, kept), tokens.cut(kept, len(tokens))
 
         part = SourceTokens(splits, tokens)
@@ -109,7 +112,7 @@ def _given_val(splits: Splits) -> SourceTokens:
     return SourceTokens(splits, tokens)
 
 
-def _training_rows(data: Data, parts: Sequence[SourceTokens], tokenizer: Tokenizer) -> list[DocumentRows]:
+def _training_rows(data: Data, parts: Sequence[SourceTokens], tokenizer: Tokenizer) -> list[TextRows]:
     # As one run, unweighted sources lose no tokens at their ends.
     runs = [parts] if source_weights(data.train) is None else [[part] for part in parts]
     found = [_rows(data, run, tokenizer) for run in runs]
@@ -124,11 +127,11 @@ def _training_rows(data: Data, parts: Sequence[SourceTokens], tokenizer: Tokeniz
     return found
 
 
-def _rows(data: Data, parts: Sequence[SourceTokens], tokenizer: Tokenizer) -> DocumentRows:
+def _rows(data: Data, parts: Sequence[SourceTokens], tokenizer: Tokenizer) -> TextRows:
     name = "+".join([part.name for part in parts[:3]] + ["..."] * (len(parts) > 3))
     tokens = Tokens([stretch for part in parts for stretch in part.tokens.stretches])
     separator = tokenizer.separator if data.isolate_documents else None
-    return DocumentRows(name, tokens, data.seq_len, tuple(parts), separator)
+    return TextRows(name, tokens, data.seq_len, tuple(parts), separator)
 
 
 def _require_separators(parts: Sequence[SourceTokens], tokenizer: Tokenizer) -> None:

@@ -5,11 +5,10 @@ import re
 from pathlib import Path
 
 from samestep.data.model_folders import model_folder, run_of
-from samestep.data.tokenizers.builtin import bytes_tokenizer
 from samestep.data.tokenizers.sentencepieces import sentencepiece_tokenizer
 from samestep.data.tokenizers.stock import KINDS, stock_tokenizer
 from samestep.data.tokenizers.tiktokens import gpt2_tokenizer, tiktoken_tokenizer
-from samestep.data.tokenizers.tokenizer import MODEL_FILE, Tokenizer
+from samestep.data.tokenizers.tokenizer import MODEL_FILE, Tokenizer, bytes_tokenizer
 from samestep.errors import InputError, suggestion
 from samestep.files import user_path
 

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from samestep.console import warn
-from samestep.data.tokenizers.builtin import END_OF_TEXT
 from samestep.data.tokenizers.fingerprint import PROBES
-from samestep.data.tokenizers.tokenizer import MODEL_FILE, Tokenizer
+from samestep.data.tokenizers.tokenizer import END_OF_TEXT, MODEL_FILE, Tokenizer
 from samestep.errors import InputError, first_line
 
 if TYPE_CHECKING:

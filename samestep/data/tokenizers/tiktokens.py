@@ -7,11 +7,10 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers
 
-from samestep.data.tokenizers.builtin import END_OF_TEXT
 from samestep.data.tokenizers.encoders import BYTE_LETTERS, TiktokenEncoder, choose_encoder
 from samestep.data.tokenizers.fingerprint import GPT2_FINGERPRINT
 from samestep.data.tokenizers.tiktoken_internals import parts_of
-from samestep.data.tokenizers.tokenizer import Tokenizer
+from samestep.data.tokenizers.tokenizer import END_OF_TEXT, Tokenizer
 from samestep.errors import InputError, first_line
 
 _GPT2_REPOSITORY = "openai-community/gpt2"

@@ -1,4 +1,4 @@
-"""The one tokenizer class.
+"""The one tokenizer class, and the two tokenizers that need no file: `bytes` and `chars`.
 
 Every kind is first written as a stock `tokenizer.json`, and that definition alone decides the ids. So what
 is trained on is what an export gives, and a saved copy is the same tokenizer.
@@ -14,15 +14,19 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Self
 
 import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 
-from samestep.data.tokenizers.encoders import Encoder, TokenIds, choose_encoder
+from samestep.data.tokenizers.encoders import BYTE_LETTERS, Encoder, TokenIds, choose_encoder
 from samestep.data.tokenizers.fingerprint import fingerprint_of
 from samestep.data.tokenizers.spans import Span, cut_into_spans, encode_span
+from samestep.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 MODEL_FILE = "tokenizer.model"
+
+END_OF_TEXT = "<|endoftext|>"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -125,3 +129,25 @@ class Tokenizer:
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.name!r}, {self.vocab_size} tokens)"
+
+
+def bytes_tokenizer() -> Tokenizer:
+    """A byte of UTF-8 is its own id, and 256 is the separator."""
+    backend = tokenizers.Tokenizer(models.BPE({letter: byte for byte, letter in BYTE_LETTERS.items()}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([END_OF_TEXT])
+    return Tokenizer.built("bytes", backend, {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT})
+
+
+def chars_tokenizer(alphabet: Iterable[str]) -> Tokenizer:
+    """A character's id is its place in `alphabet`. There is no separator, and no other token."""
+    letters = list(alphabet)
+    if not letters:
+        raise InputError("tokenizer: chars takes its alphabet from the text, which is empty.")
+    if len(set(letters)) < len(letters) or any(len(letter) != 1 for letter in letters):
+        raise InputError("tokenizer: the alphabet of chars must list single characters, each once.")
+
+    backend = tokenizers.Tokenizer(models.BPE({letter: token for token, letter in enumerate(letters)}, []))
+    backend.decoder = decoders.Fuse()
+    return Tokenizer.built("chars", backend, {})

@@ -6,7 +6,7 @@ import pytest
 from pyarrow import ipc
 
 from samestep.data.reading import arrow_records, find_files, read_documents, read_records
-from samestep.data.splits import document_splits
+from samestep.data.sources import document_splits
 from samestep.errors import InputError
 
 RECORDS = [{"text": f"é {n:03}", "messages": [{"role": "user", "content": str(n)}]} for n in range(150)]

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from samestep.config.data import Source
-from samestep.data.reading import arrow_records, hub_records, parquet_records, read_records
+from samestep.data.reading import arrow_records, hub_records, read_records
 from samestep.errors import InputError
 
 READER = """
@@ -51,7 +51,7 @@ def test_oversized_cells_are_refused_in_little_memory(tmp_path):
 
 
 def test_padding_among_small_rows_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet_records, "_LARGEST_PADDING_BYTES", 1_000_000)
+    monkeypatch.setattr(arrow_records, "_LARGEST_PADDING_BYTES", 1_000_000)
     cells = ["b"] * 100 + ["a" * 2_000_000]
     with pytest.raises(InputError, match="rows 1 to 101: these take little room"):
         next(read_records(written(tmp_path / "a.parquet", cells)))
@@ -59,7 +59,7 @@ def test_padding_among_small_rows_is_refused_before_it_is_unpacked(tmp_path, mon
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_large_cells_within_the_limit_arrive_whole_and_in_order(tmp_path, monkeypatch, nested):
-    monkeypatch.setattr(parquet_records, "_BATCH_BYTES", 250_000)
+    monkeypatch.setattr(arrow_records, "_BATCH_BYTES", 250_000)
     cells = [letter * 100_000 for letter in "abacabaa"] + [None]
     column = [[{"content": cell}] * 3 for cell in cells] if nested else cells
     path = written(tmp_path / "a.parquet", column, row_group_size=4)

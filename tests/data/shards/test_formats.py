@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 
 from samestep.data.shards.folder import open_shards
 from samestep.data.shards.formats import read_header
-from samestep.data.shards.tokens import TextRows, Tokens
-from samestep.data.splits import named_splits
+from samestep.data.shards.tokens import Tokens
+from samestep.data.sources import named_splits
+from samestep.data.text.rows import TextRows
 from samestep.errors import InputError
 from tests.fuzzing import byte_edits, edited
 

@@ -14,7 +14,7 @@ import pytest
 
 from samestep import InputError, load_recipe
 from samestep.data.corpus import open_corpus
-from samestep.data.prepare import cache, prepare
+from samestep.data.prepare import prepare, preparing
 from samestep.data.rows import IGNORE
 from samestep.data.shards import shard
 
@@ -154,7 +154,7 @@ def test_the_fingerprint_follows_content_and_not_paths():
 def test_the_cache_is_reused_until_the_text_changes(monkeypatch, count):
     first = opened(text("a.txt", "alpha", count))
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "write_shards", None)
+        patch.setattr(preparing, "write_shards", None)
         assert opened("a.txt").fingerprint == first.fingerprint
 
     before = Path("a.txt").stat()
