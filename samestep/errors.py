@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 # What a terminal obeys instead of showing: control codes, and overrides of the text's direction. Halves of
 # surrogate pairs, which stand for the stray bytes of a file's name, cannot be written at all.
@@ -27,6 +28,15 @@ class InputError(_Message, ValueError):
 
 class TrainingError(_Message, RuntimeError):
     """A run could not go on. Its earlier checkpoints are intact."""
+
+
+@contextmanager
+def prefixed(subject: str) -> Iterator[None]:
+    """Open the message of an `InputError` from within with the key or file that it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from samestep.config import Recipe
 from samestep.console import is_main_process, say
 from samestep.data.locking import make_once
 from samestep.data.model_folders import is_checkpoint, is_finished, run_of
-from samestep.errors import InputError
+from samestep.errors import prefixed
 from samestep.files import user_path
 from samestep.model.pretrained import Pretrained
 
@@ -35,11 +35,9 @@ def base_folder(recipe: Recipe, *, trust_remote_code: bool = False) -> Path | No
     if is_finished(place):
         return _linked(RunFolder(place).model)
 
-    try:
+    with prefixed("model.pretrained"):
         (checkpoint,) = choose_checkpoints(place)
         folder = export_once(checkpoint, trust_remote_code=trust_remote_code)
-    except InputError as error:
-        raise InputError(f"model.pretrained: {error}") from None
     if is_main_process() and not known:
         say(
             f"model.pretrained: {checkpoint.path} is kept in {folder}, which the run needs in order to resume"

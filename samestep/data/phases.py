@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Protocol
@@ -19,7 +18,7 @@ from samestep.data.rows import Ids, Rows
 from samestep.data.sources import source_weights
 from samestep.data.stream import Mix, RowStream
 from samestep.data.text.split import TextPhases
-from samestep.errors import InputError
+from samestep.errors import InputError, prefixed
 
 DEFAULT_STEPS = 1000
 
@@ -161,7 +160,7 @@ def open_phases(recipe: Recipe) -> Phases:
     for start, changed in later:
         sources, notes = phases[-1].sources, list[str]()
         if changed.data != phases[-1].recipe.data:
-            with _naming(start):
+            with prefixed(f"phases, from step {start} on"):
                 for source in changed.data.train:
                     fetch_missing(source)
                 sources, notes = opener.later(changed)
@@ -183,14 +182,6 @@ def _opener(recipe: Recipe, corpus: Corpus) -> _Opener:
     from samestep.data.chat.phases import ChatPhases
 
     return ChatPhases(recipe, corpus.tokenizer, corpus.train.sources)
-
-
-@contextmanager
-def _naming(start: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"phases, from step {start} on: {error}") from None
 
 
 def _whole_epochs(recipe: Recipe, sources: Sequence[ResumableRows]) -> RowStream:

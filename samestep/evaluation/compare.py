@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from samestep.checkpoint.run_folder import RunFolder, open_runs, read_lines
-from samestep.errors import InputError
+from samestep.errors import prefixed
 from samestep.files import PathLike
 
 _TOTALS = ("step", "tokens", "train_time", "eval_time")
@@ -76,10 +76,8 @@ def compare(runs: PathLike | Sequence[PathLike]) -> Comparison:
 
 def _settings(run: RunFolder) -> Iterator[tuple[str, Any]]:
     record = run.record()
-    try:
+    with prefixed(f"the recipe of {run.path}"):
         recipe = run.recipe()  # so a key that an older version lacked has its default
-    except InputError as error:
-        raise InputError(f"the recipe of {run.path}: {error}") from None
 
     tree = recipe.model_dump(mode="json", exclude={"run_dir"})
     tree |= {"code": record.get("code"), "run": {key: record.get(key) for key in _FACTS}}

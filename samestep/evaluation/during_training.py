@@ -1,12 +1,14 @@
 """What a run asks of its model at intervals: scores and samples."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 
 from samestep.config import Recipe
 from samestep.config.evaluation import Prompt
 from samestep.data.corpus import Corpus
-from samestep.errors import InputError
+from samestep.errors import InputError, prefixed
 from samestep.evaluation.harness.scoring import Harness
 from samestep.evaluation.hellaswag import HellaSwag, read_items
 from samestep.evaluation.validation import Validation
@@ -24,7 +26,7 @@ class Evaluator:
 
     def __init__(self, recipe: Recipe, corpus: Corpus, context: int | None = None) -> None:
         """`context` is the scorer's. From scratch that is the longest row, and need not be given."""
-        self._recipe = recipe
+        self._recipe, self._corpus = recipe, corpus
         self._validation = Validation(
             corpus.val,
             corpus.tokenizer,
@@ -34,7 +36,7 @@ class Evaluator:
         )
         self._hellaswag = _hellaswag(recipe, corpus) if recipe.eval.hellaswag else None
         self._harness = _harness(recipe, corpus, context) if recipe.eval.tasks else None
-        self._prompts = _Prompts(recipe, corpus) if recipe.samples.prompts else None
+        self._prompt_ids = [self._encode(prompt) for prompt in recipe.samples.prompts]
 
     @property
     def validation_fingerprint(self) -> str:
@@ -51,7 +53,44 @@ class Evaluator:
 
     def samples(self, scorer: Scorer, step: int) -> list[Sample]:
         """A reply to each of the recipe's prompts."""
-        return self._prompts.samples(scorer, step) if self._prompts else []
+        if not self._prompt_ids:
+            return []
+
+        def agree(token: int | None) -> int | None:
+            # Rounding may differ between processes, and one that stopped sooner would hang the others.
+            scorer.check_stop()
+            return scorer.gather(token)[0]
+
+        stop_ids = {*self._corpus.stop_ids, *self._prompter.end_ids}
+        sampler = Sampler(
+            scorer.next_logits, scorer.context, self._corpus.tokenizer.vocab_size, stop_ids, agree
+        )
+
+        samples = []
+        for index, (prompt, ids) in enumerate(
+            zip(self._recipe.samples.prompts, self._prompt_ids, strict=True)
+        ):
+            # Seeded afresh, so that a resumed run draws what an unbroken one does.
+            seed = np.random.SeedSequence([self._recipe.seed, step, index]).generate_state(1).item()
+            sampling = self._recipe.samples.sampling_for(prompt)
+            tokens = sampler.reply(ids, sampling, torch.Generator().manual_seed(seed))
+            decode = self._prompter.answer if self._is_chat(prompt) else self._prompter.continuation
+            samples.append(Sample(prompt.text, "".join(decode(ids, tokens))))
+        return samples
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self._corpus.tokenizer)
+
+    def _is_chat(self, prompt: Prompt) -> bool:
+        raw = self._recipe.samples.raw if prompt.raw is None else prompt.raw
+        return self._prompter.has_template and not raw
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        with prefixed(f"samples.prompts: {prompt.text!r:.60}"):
+            if self._is_chat(prompt):
+                return self._prompter.chat_ids([{"role": "user", "content": prompt.text}])
+            return self._prompter.text_ids(prompt.text)
 
 
 def _hellaswag(recipe: Recipe, corpus: Corpus) -> HellaSwag:
@@ -64,7 +103,7 @@ def _hellaswag(recipe: Recipe, corpus: Corpus) -> HellaSwag:
 
 
 def _harness(recipe: Recipe, corpus: Corpus, context: int | None) -> Harness:
-    try:
+    with prefixed("eval.tasks"):
         return Harness(
             recipe.eval.tasks,
             corpus.tokenizer,
@@ -74,46 +113,3 @@ def _harness(recipe: Recipe, corpus: Corpus, context: int | None) -> Harness:
             stop_ids=corpus.stop_ids,
             context=context or (None if recipe.model.pretrained else recipe.longest_seq_len),
         )
-    except InputError as error:
-        raise InputError(f"eval.tasks: {error}") from None
-
-
-class _Prompts:
-    def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
-        self._recipe = recipe
-        self._corpus = corpus
-        self._prompter = Prompter(corpus.tokenizer)
-        self._ids = [self._encode(prompt) for prompt in recipe.samples.prompts]
-
-    def samples(self, scorer: Scorer, step: int) -> list[Sample]:
-        def agree(token: int | None) -> int | None:
-            # Rounding may differ between processes, and one that stopped sooner would hang the others.
-            scorer.check_stop()
-            return scorer.gather(token)[0]
-
-        stop_ids = {*self._corpus.stop_ids, *self._prompter.end_ids}
-        sampler = Sampler(
-            scorer.next_logits, scorer.context, self._corpus.tokenizer.vocab_size, stop_ids, agree
-        )
-
-        samples = []
-        for index, (prompt, ids) in enumerate(zip(self._recipe.samples.prompts, self._ids, strict=True)):
-            # Seeded afresh, so that a resumed run draws what an unbroken one does.
-            seed = np.random.SeedSequence([self._recipe.seed, step, index]).generate_state(1).item()
-            sampling = self._recipe.samples.sampling_for(prompt)
-            tokens = sampler.reply(ids, sampling, torch.Generator().manual_seed(seed))
-            decode = self._prompter.answer if self._is_chat(prompt) else self._prompter.continuation
-            samples.append(Sample(prompt.text, "".join(decode(ids, tokens))))
-        return samples
-
-    def _is_chat(self, prompt: Prompt) -> bool:
-        raw = self._recipe.samples.raw if prompt.raw is None else prompt.raw
-        return self._prompter.has_template and not raw
-
-    def _encode(self, prompt: Prompt) -> list[int]:
-        try:
-            if self._is_chat(prompt):
-                return self._prompter.chat_ids([{"role": "user", "content": prompt.text}])
-            return self._prompter.text_ids(prompt.text)
-        except InputError as error:
-            raise InputError(f"samples.prompts: {prompt.text!r:.60}: {error}") from None

@@ -9,12 +9,12 @@ from typing import Literal, get_args
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.config.evaluation import Convention
 from samestep.data.reading import find_files, read_documents
-from samestep.errors import InputError
+from samestep.errors import InputError, prefixed
 from samestep.evaluation.harness.scoring import Harness, HarnessScores
 from samestep.evaluation.hellaswag import HellaSwag, HellaSwagScores, read_items
 from samestep.evaluation.text_loss import TextLoss, text_loss
-from samestep.files import user_path
-from samestep.inference.loading import Loaded, ModelName, Precision, load
+from samestep.files import PathLike, user_path
+from samestep.inference.loading import Loaded, Precision, load
 
 Task = Literal["hellaswag", "loss", "harness"]
 
@@ -24,16 +24,16 @@ ACCELERATOR_BATCH_TOKENS = 8192
 
 
 def evaluate(
-    model: ModelName,
+    model: PathLike,
     task: Task = "hellaswag",
     *,
-    data: str | os.PathLike[str] | None = None,
+    data: PathLike | None = None,
     limit: int | None = None,
     convention: Convention = "both",
     field: str | None = None,
     seq_len: int | None = None,
     tasks: str | Sequence[str] = (),
-    task_folder: str | os.PathLike[str] | None = None,
+    task_folder: PathLike | None = None,
     fewshot: int | None = None,
     batch_tokens: int | None = None,
     tokenizer: str | None = None,
@@ -82,9 +82,16 @@ def evaluate(
         if fewshot is not None and fewshot < 0:
             raise InputError(f"fewshot: should be at least 0, not {fewshot}.")
         loaded = load_model()
-        harness = _harness(
-            loaded, names, None if task_folder is None else os.fspath(task_folder), limit, fewshot
-        )
+        with prefixed("tasks"):
+            harness = Harness(
+                names,
+                loaded.tokenizer,
+                folder=None if task_folder is None else os.fspath(task_folder),
+                limit=limit,
+                fewshot=fewshot,
+                stop_ids=loaded.stop_ids,
+                context=loaded.scorer.context,
+            )
         return harness.scores(loaded.scorer, batch_tokens or default_batch_tokens(loaded))
 
     if task == "hellaswag":
@@ -112,24 +119,6 @@ def evaluate(
 
 def default_batch_tokens(loaded: Loaded) -> int:
     return CPU_BATCH_TOKENS if loaded.model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
-
-
-def _harness(
-    loaded: Loaded, names: list[str], folder: str | None, limit: int | None, fewshot: int | None
-) -> Harness:
-    ends = loaded.model.generation_config.eos_token_id
-    try:
-        return Harness(
-            names,
-            loaded.tokenizer,
-            folder=folder,
-            limit=limit,
-            fewshot=fewshot,
-            stop_ids=ends if isinstance(ends, list) else [ends],
-            context=loaded.scorer.context,
-        )
-    except InputError as error:
-        raise InputError(f"tasks: {error}") from None
 
 
 def _seq_len(asked: int | None, run: RunFolder, context: int | None) -> int:

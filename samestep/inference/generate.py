@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 from samestep.config.evaluation import STREAMED, Sampling
 from samestep.console import warn
 from samestep.errors import InputError, suggestion
-from samestep.inference.loading import Loaded, ModelName, Precision, load
+from samestep.files import PathLike
+from samestep.inference.loading import Loaded, Precision, load
 from samestep.inference.prompting import Message, Prompter
 from samestep.inference.sampling import Sampler
 from samestep.model.attention import attention_for_any_length
@@ -40,8 +41,7 @@ class Writer:
         self._sampling = sampling
         self._generator = generator
 
-        eos = loaded.model.generation_config.eos_token_id
-        stop_ids = {*self.prompter.end_ids, *(eos if isinstance(eos, list) else [eos])}
+        stop_ids = {*self.prompter.end_ids, *loaded.stop_ids}
         self._sampler = Sampler(
             _CachedLogits(loaded.model), loaded.scorer.context, loaded.tokenizer.vocab_size, stop_ids
         )
@@ -98,7 +98,7 @@ class _CachedLogits:
 
 
 def generate(
-    model: ModelName,
+    model: PathLike,
     prompt: str = "",
     *,
     raw: bool = False,
@@ -133,7 +133,7 @@ def generate(
 
 
 def chat(
-    model: ModelName,
+    model: PathLike,
     *,
     system: str | None = None,
     seed: int = 0,

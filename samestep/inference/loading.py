@@ -14,7 +14,7 @@ from samestep.checkpoint.export import stock_model
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.data.tokenizers import Tokenizer, load_tokenizer, trusting_tokenizers
 from samestep.errors import InputError, first_line
-from samestep.files import user_path
+from samestep.files import PathLike, user_path
 from samestep.model.anatomy import stored_tensors
 from samestep.model.behaviour import fuse_gelu
 from samestep.model.meta import build_meta, materialize
@@ -23,7 +23,6 @@ from samestep.model.scorer import LocalScorer
 from samestep.parallel.launch import DTYPES, has_native_bf16
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-ModelName = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,14 @@ class Loaded:
     tokenizer: Tokenizer
     scorer: LocalScorer
 
+    @property
+    def stop_ids(self) -> list[int]:
+        ends = self.model.generation_config.eos_token_id
+        return ends if isinstance(ends, list) else [ends]
+
 
 def load(
-    name: ModelName,
+    name: PathLike,
     *,
     tokenizer: str | None,
     device: str,

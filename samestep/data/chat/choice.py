@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from samestep.data.chat.template import Refused, Template
 from samestep.data.tokenizers import Tokenizer, from_transformers, load_tokenizer
-from samestep.errors import InputError, suggestion
+from samestep.errors import InputError, prefixed, suggestion
 from samestep.files import user_path
 
 if TYPE_CHECKING:
@@ -89,10 +89,8 @@ def _text_of(spec: str) -> str | dict[str, str]:
             f"{_KEY}: {spec} is not {', '.join(_BUNDLED)}, a file, a folder or a Hub id."
             + suggestion(spec, _BUNDLED)
         )
-    try:
+    with prefixed(_KEY):
         borrowed = load_tokenizer(spec).hf().chat_template
-    except InputError as error:
-        raise InputError(f"{_KEY}: {error}") from None
     if not borrowed:
         raise InputError(f"{_KEY}: {spec} has no chat template. Name an instruction-tuned model, or a file.")
     return borrowed
