@@ -132,12 +132,12 @@ def _number(value: float | None) -> str:
 
 
 def _curve(name: str, lines: list[Line], out: Path) -> list[str]:
-    from samestep.publishing.figure import Series, render
+    from samestep.publishing.figure import render
 
     if not any("loss" in line for line in lines):
         return []
     try:
-        out.write_bytes(render([Series(name, lines)], "step", "png"))
+        out.write_bytes(render({name: lines}, "step", "png"))
     except Exception as error:  # a model without its picture is still worth having
         warn(f"the model card has no curve: {first_line(error)}")
         return []

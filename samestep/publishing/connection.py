@@ -60,6 +60,14 @@ class Connection:
             say(f"Trying again in {seconds} s: {failure}.")
             time.sleep(seconds)
 
+    def call_if_served(self, request: Callable[[HfApi], T]) -> T | None:
+        def served(api: HfApi) -> T | None:
+            with if_served():
+                return request(api)
+            return None
+
+        return self.call(served)
+
 
 @contextmanager
 def if_served() -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +24,7 @@ TREND_POINTS = 200
 MIN_POINTS_TO_SMOOTH = 100
 MAX_DRAWN_POINTS = 2000
 
-
-@dataclass(frozen=True)
-class Series:
-    """A run's name and its lines of metrics."""
-
-    name: str
-    lines: list[dict[str, Any]]
+Runs = Mapping[str, list[dict[str, Any]]]  # each run's lines of metrics, by its name
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,7 @@ class Curve:
         return len(self.x)
 
 
-def render(runs: Sequence[Series], x_key: str, kind: str) -> bytes:
+def render(runs: Runs, x_key: str, kind: str) -> bytes:
     """A picture file's content. The colours are for a white page, whatever the user's matplotlibrc says."""
     picture = io.BytesIO()
     with style.context("default"), warnings.catch_warnings():
@@ -58,12 +52,12 @@ def render(runs: Sequence[Series], x_key: str, kind: str) -> bytes:
     return picture.getvalue()
 
 
-def draw(runs: Sequence[Series], x_key: str) -> Figure:
+def draw(runs: Runs, x_key: str) -> Figure:
     """The panels that have data: the loss on top, the others in rows below."""
-    keys = list(dict.fromkeys(key for run in runs for line in run.lines for key in line))
+    keys = list(dict.fromkeys(key for lines in runs.values() for line in lines for key in line))
     loss, *others = _panels(keys)
     drawn = [key for panel in (loss, *others) for key in panel.metrics]
-    curves = {key: [curve(run.lines, x_key, key) for run in runs] for key in drawn}
+    curves = {key: [curve(lines, x_key, key) for lines in runs.values()] for key in drawn}
     curves = {key: each for key, each in curves.items() if any(each)}
     panels = [loss, *(panel for panel in others if panel.metrics.keys() & curves.keys())]
 
@@ -82,11 +76,11 @@ def draw(runs: Sequence[Series], x_key: str) -> Figure:
         _style(axes, panel.title, x_key, end)
 
     if len(runs) == 1:
-        figure.suptitle(runs[0].name, color=INK, fontweight="bold", parse_math=False)
+        figure.suptitle(next(iter(runs)), color=INK, fontweight="bold", parse_math=False)
     else:
         handles = [Line2D([], [], color=colour, linewidth=3) for colour in colours[: len(runs)]]
-        columns = max(1, min(5, 110 // (8 + max(len(run.name) for run in runs))))
-        _legend(figure, handles, [run.name for run in runs], loc="outside upper center", ncols=columns)
+        columns = max(1, min(5, 110 // (8 + max(map(len, runs)))))
+        _legend(figure, handles, list(runs), loc="outside upper center", ncols=columns)
     return figure
 
 

@@ -23,7 +23,7 @@ def plot(
     A run may still be training. `out` defaults to a single run's `loss.png`, or else to `runs.png`; its
     suffix chooses the format. `x="time"` is the time spent training, without evaluations and pauses.
     """
-    from samestep.publishing.figure import Series, render
+    from samestep.publishing.figure import render
 
     if x not in X_KEYS:
         raise InputError(f"x: should be step, tokens or time, not {x!r}.")
@@ -32,8 +32,7 @@ def plot(
     path = user_path(out, "--out") if out else folders[0].plot if len(folders) == 1 else Path("runs.png")
     kind = _format(path)
 
-    series = [Series(name, run.metrics()) for name, run in named.items()]
-    picture = render(series, X_KEYS[x], kind)
+    picture = render({name: run.metrics() for name, run in named.items()}, X_KEYS[x], kind)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
         draft.write_bytes(picture)

@@ -68,22 +68,13 @@ def open_repository(hub: Connection, *, private: bool) -> Connection:
     if "/" not in hub.repo_id:
         hub = replace(hub, repo_id=created.repo_id)
 
-    def check(api: HfApi) -> None:
-        # For a repository that exists, `create_repo` succeeds with a token that can only read it.
-        with if_served():
-            api.auth_check(hub.repo_id, write=True)
-
-    hub.call(check)
+    # For a repository that exists, `create_repo` succeeds with a token that can only read it.
+    hub.call_if_served(lambda api: api.auth_check(hub.repo_id, write=True))
     return hub
 
 
 def is_public(hub: Connection) -> bool:
-    def look(api: HfApi) -> bool:
-        with if_served():
-            return api.model_info(hub.repo_id).private is False
-        return False
-
-    return hub.call(look)
+    return hub.call_if_served(lambda api: api.model_info(hub.repo_id).private) is False
 
 
 def commit_model(
@@ -174,8 +165,5 @@ def _delete_large_files(api: HfApi, repo_id: str, hashes: set[str]) -> None:
 
 
 def _delete_branch(hub: Connection, branch: str) -> None:
-    def delete(api: HfApi) -> None:
-        with if_served():  # a try whose answer was lost may have done it
-            api.delete_branch(hub.repo_id, branch=branch)
-
-    hub.call(delete)
+    # A try whose answer was lost may have done it.
+    hub.call_if_served(lambda api: api.delete_branch(hub.repo_id, branch=branch))
