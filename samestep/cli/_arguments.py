@@ -1,4 +1,4 @@
-"""A recipe and its overrides, as several commands take them."""
+"""Arguments that several commands take: a recipe and its overrides, or a finished model and its sampling."""
 
 import argparse
 import ast
@@ -6,6 +6,13 @@ import difflib
 import json
 import re
 from contextlib import suppress
+from typing import Any
+
+
+def keywords(args: argparse.Namespace, *but: str) -> dict[str, Any]:
+    """The arguments that are set, for a command whose function takes them under the same names."""
+    own = {"command", "run", "takes_recipe", "words", "json", *but}
+    return {name: value for name, value in vars(args).items() if name not in own and value is not None}
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
@@ -75,3 +82,38 @@ def _as_yaml(value: str) -> str:
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return json.dumps(ast.literal_eval(value), ensure_ascii=False)
     return value
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hub id, a model folder or a run folder")
+    add_trust(parser)
+    group = parser.add_argument_group("loading")
+    group.add_argument("--tokenizer", help="for a model saved without one: any tokenizer a recipe can name")
+    group.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
+    group.add_argument(
+        "--precision",
+        default="auto",
+        choices=["auto", "fp32", "bf16", "fp16"],
+        help="auto is bf16 on a GPU that has it, and fp32 elsewhere",
+    )
+
+
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    from samestep.config.evaluation import STREAMED, Sampling
+
+    parser.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
+    group = parser.add_argument_group("sampling")
+    for name, default in STREAMED:
+        flag, about = f"--{name.replace('_', '-')}", Sampling.model_fields[name].description
+        if isinstance(default, bool):
+            group.add_argument(flag, action="store_true", help=about)
+        else:
+            about = f"{about} (default: {default})"
+            group.add_argument(flag, type=type(default), default=default, metavar="N", help=about)
+    group.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="Another seed, another reply. (default: 0)"
+    )
+
+
+def show(piece: str) -> None:
+    print(piece, end="", flush=True)

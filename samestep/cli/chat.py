@@ -8,23 +8,20 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from samestep.cli._arguments import add_trust
-from samestep.cli._inference import add_model, add_sampling, model_options, sampling_options, show
+from samestep.cli._arguments import add_model, add_sampling, keywords, show
 from samestep.console import say, warn
 from samestep.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_trust(parser)
     add_sampling(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from samestep.inference.generate import chat
 
-    options = model_options(args) | sampling_options(args)
-    conversation = chat(args.model, trust_remote_code=args.trust_remote_code, **options)
+    conversation = chat(**keywords(args))
     interactive = sys.stdin.isatty()
 
     for line in _typed() if interactive else _piped():

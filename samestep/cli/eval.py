@@ -5,13 +5,11 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 
-from samestep.cli._arguments import add_trust
-from samestep.cli._inference import add_model, model_options
+from samestep.cli._arguments import add_model, keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_trust(parser)
     parser.add_argument(
         "--task",
         default="hellaswag",
@@ -52,22 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from samestep.evaluation.evaluate import evaluate
 
-    scores = evaluate(
-        args.model,
-        args.task,
-        data=args.data,
-        limit=args.limit,
-        convention=args.convention,
-        field=args.field,
-        seq_len=args.seq_len,
-        tasks=args.tasks,
-        task_folder=args.task_folder,
-        fewshot=args.fewshot,
-        batch_tokens=args.batch_tokens,
-        trust_remote_code=args.trust_remote_code,
-        **model_options(args),
-    ).as_dict()
-
+    scores = evaluate(**keywords(args)).as_dict()
     if args.json:  # which has no NaN
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in scores.items()}))
     else:

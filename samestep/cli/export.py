@@ -2,7 +2,7 @@
 
 import argparse
 
-from samestep.cli._arguments import add_trust
+from samestep.cli._arguments import add_trust, keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,4 @@ def run(args: argparse.Namespace) -> None:
     from samestep.checkpoint.export import export
     from samestep.console import say
 
-    options = {
-        name: getattr(args, name) for name in ("step", "base", "dtype", "average", "trust_remote_code")
-    }
-    say(f"Wrote {export(args.run_dir, args.out, **options)}")
+    say(f"Wrote {export(args.run_dir, **keywords(args, 'run_dir'))}")

@@ -2,13 +2,11 @@
 
 import argparse
 
-from samestep.cli._arguments import add_trust
-from samestep.cli._inference import add_model, add_sampling, model_options, sampling_options, show
+from samestep.cli._arguments import add_model, add_sampling, keywords, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_trust(parser)
     parser.add_argument("--prompt", default="", metavar="TEXT", help="with none, a new document begins")
     parser.add_argument(
         "--raw", action="store_true", help="continue the text as it is, with no chat template"
@@ -19,6 +17,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from samestep.inference.generate import generate
 
-    options = model_options(args) | sampling_options(args) | {"trust_remote_code": args.trust_remote_code}
-    generate(args.model, args.prompt, raw=args.raw, on_text=show, echo=True, **options)
+    generate(**keywords(args), on_text=show, echo=True)
     print()

@@ -2,6 +2,8 @@
 
 import argparse
 
+from samestep.cli._arguments import keywords
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a .pt or .safetensors file")
@@ -25,11 +27,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from samestep.convert.importing import import_checkpoint
 
-    import_checkpoint(
-        args.checkpoint,
-        args.out,
-        tokenizer=args.tokenizer,
-        heads=args.heads,
-        gelu=args.gelu,
-        config=args.config,
-    )
+    import_checkpoint(**keywords(args))

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 
-from samestep.cli._arguments import add_recipe, add_trust, recipe_and_overrides
+from samestep.cli._arguments import add_recipe, add_trust, keywords, recipe_and_overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,13 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from samestep.planning.plan import plan
 
-    found = plan(
-        *recipe_and_overrides(args),
-        layout=args.layout,
-        gpus=args.gpus,
-        gpu_memory=args.gpu_memory,
-        trust_remote_code=args.trust_remote_code,
-    )
+    found = plan(*recipe_and_overrides(args), **keywords(args))
     facts = {key: value for key, value in dataclasses.asdict(found).items() if key != "summary"}
     verdicts = {"fits": found.fits, "fits_free_hub": found.fits_free_hub}
     print(json.dumps(facts | verdicts) if args.json else found)

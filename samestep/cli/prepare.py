@@ -4,6 +4,8 @@ import argparse
 import shlex
 from decimal import Decimal
 
+from samestep.cli._arguments import keywords
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_documents(parser)
@@ -37,10 +39,7 @@ def run(args: argparse.Namespace) -> None:
     from samestep.console import say
     from samestep.data.prepare import prepare
 
-    keys = ["tokenizer", "field", "encoding", "name", "split", "revision"]
-    keys += ["val_tokens", "shard_tokens", "workers"]
-    options = {key: value for key in keys if (value := getattr(args, key)) is not None}
-    done = prepare(args.inputs, args.out, **options)
+    done = prepare(**keywords(args))
     say(
         f"{done.folder}: {done.train_tokens:,} training and {done.val_tokens:,} validation tokens "
         f"(documents: {done.documents:,}, shards: {done.shards:,})"

@@ -2,7 +2,7 @@
 
 import argparse
 
-from samestep.cli._arguments import add_trust
+from samestep.cli._arguments import add_trust, keywords
 from samestep.console import say
 
 
@@ -32,15 +32,7 @@ def run(args: argparse.Namespace) -> int:
     from samestep.publishing.hub import push
 
     try:
-        url = push(
-            args.folder,
-            args.repo_id,
-            step=args.step,
-            revision=args.revision,
-            private=args.private,
-            dtype=args.dtype,
-            trust_remote_code=args.trust_remote_code,
-        )
+        url = push(args.folder, **keywords(args, "folder"))
     except ConnectionError as error:
         say(f"error: nothing was pushed: {error}. Run the same command again later.")
         return FAILED

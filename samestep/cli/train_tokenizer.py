@@ -3,6 +3,7 @@
 import argparse
 import shlex
 
+from samestep.cli._arguments import keywords
 from samestep.cli.prepare import add_documents, count
 
 
@@ -19,7 +20,5 @@ def run(args: argparse.Namespace) -> None:
     from samestep.console import say
     from samestep.data.tokenizers.training import train_tokenizer
 
-    keys = ("vocab_size", "algorithm", "field", "name", "split", "revision", "documents", "sample_chars")
-    options = {key: value for key in keys if (value := getattr(args, key)) is not None}
-    folder = train_tokenizer(args.inputs, args.out, **options)
+    folder = train_tokenizer(**keywords(args))
     say(f"To train with it, set {shlex.quote(f'tokenizer={folder}')}")
