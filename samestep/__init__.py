@@ -6,80 +6,57 @@ The names in `__all__` are the public interface. Each loads on first use, so imp
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from samestep.checkpoint.export import export
-    from samestep.config import Recipe, load_recipe, recipes
-    from samestep.convert.importing import import_checkpoint
-    from samestep.data.prepare import prepare
-    from samestep.data.tokenizers.training import train_tokenizer
-    from samestep.errors import InputError, TrainingError
-    from samestep.evaluation.compare import compare
-    from samestep.evaluation.evaluate import evaluate
-    from samestep.evaluation.own import EvalScorer
-    from samestep.inference.generate import chat, generate
-    from samestep.model.scores import Batch, Scores
-    from samestep.objectives.base import Objective
-    from samestep.planning.inspection import inspect
-    from samestep.planning.plan import plan
-    from samestep.planning.verify import verify
-    from samestep.publishing.hub import push
-    from samestep.publishing.plot import plot
-    from samestep.training.trainer import Trainer, train
-
 __version__ = "0.1.0"
-__all__ = [
-    "Batch",
-    "EvalScorer",
-    "InputError",
-    "Objective",
-    "Recipe",
-    "Scores",
-    "Trainer",
-    "TrainingError",
-    "chat",
-    "compare",
-    "evaluate",
-    "export",
-    "generate",
-    "import_checkpoint",
-    "inspect",
-    "load_recipe",
-    "plan",
-    "plot",
-    "prepare",
-    "push",
-    "recipes",
-    "train",
-    "train_tokenizer",
-    "verify",
-]
 
-_HOMES = {
-    "Batch": "model.scores",
-    "EvalScorer": "evaluation.own",
-    "InputError": "errors",
-    "Objective": "objectives.base",
-    "Recipe": "config",
-    "Scores": "model.scores",
-    "Trainer": "training.trainer",
-    "TrainingError": "errors",
-    "chat": "inference.generate",
-    "compare": "evaluation.compare",
-    "evaluate": "evaluation.evaluate",
-    "export": "checkpoint.export",
-    "generate": "inference.generate",
-    "import_checkpoint": "convert.importing",
-    "inspect": "planning.inspection",
-    "load_recipe": "config",
-    "plan": "planning.plan",
-    "plot": "publishing.plot",
-    "prepare": "data.prepare",
-    "push": "publishing.hub",
-    "recipes": "config",
-    "train": "training.trainer",
-    "train_tokenizer": "data.tokenizers.training",
-    "verify": "planning.verify",
+_EXPORTS = {
+    "checkpoint.export": ["export"],
+    "config": ["Recipe", "load_recipe", "recipes"],
+    "convert.importing": ["import_checkpoint"],
+    "data.prepare": ["prepare"],
+    "data.tokenizers.training": ["train_tokenizer"],
+    "errors": ["InputError", "TrainingError"],
+    "evaluation.compare": ["compare"],
+    "evaluation.evaluate": ["evaluate"],
+    "evaluation.own": ["EvalScorer"],
+    "inference.generate": ["chat", "generate"],
+    "model.scores": ["Batch", "Scores"],
+    "objectives.base": ["Objective"],
+    "planning.inspection": ["inspect"],
+    "planning.plan": ["plan"],
+    "planning.verify": ["verify"],
+    "publishing.hub": ["push"],
+    "publishing.plot": ["plot"],
+    "training.trainer": ["Trainer", "train"],
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if TYPE_CHECKING:
+    from samestep.checkpoint.export import export as export
+    from samestep.config import Recipe as Recipe
+    from samestep.config import load_recipe as load_recipe
+    from samestep.config import recipes as recipes
+    from samestep.convert.importing import import_checkpoint as import_checkpoint
+    from samestep.data.prepare import prepare as prepare
+    from samestep.data.tokenizers.training import train_tokenizer as train_tokenizer
+    from samestep.errors import InputError as InputError
+    from samestep.errors import TrainingError as TrainingError
+    from samestep.evaluation.compare import compare as compare
+    from samestep.evaluation.evaluate import evaluate as evaluate
+    from samestep.evaluation.own import EvalScorer as EvalScorer
+    from samestep.inference.generate import chat as chat
+    from samestep.inference.generate import generate as generate
+    from samestep.model.scores import Batch as Batch
+    from samestep.model.scores import Scores as Scores
+    from samestep.objectives.base import Objective as Objective
+    from samestep.planning.inspection import inspect as inspect
+    from samestep.planning.plan import plan as plan
+    from samestep.planning.verify import verify as verify
+    from samestep.publishing.hub import push as push
+    from samestep.publishing.plot import plot as plot
+    from samestep.training.trainer import Trainer as Trainer
+    from samestep.training.trainer import train as train
+else:
+    __all__ = sorted(_HOMES)  # type checkers would take one that they cannot read for empty
 
 
 def __getattr__(name: str) -> Any:
@@ -89,4 +66,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})
