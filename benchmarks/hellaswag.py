@@ -20,14 +20,14 @@ import torch
 from samestep.console import quiet_libraries
 from samestep.evaluation.evaluate import default_batch_tokens
 from samestep.evaluation.hellaswag import HellaSwag, Item, read_items
-from samestep.inference.loading import Loaded, load
+from samestep.inference.loading import LoadedModel, load
 
 MODEL = "openai-community/gpt2"
 
 Timing = tuple[float, int, int]  # seconds, and the items right by acc and by acc_norm
 
 
-def time_samestep(loaded: Loaded, items: Sequence[Item]) -> Timing:
+def time_samestep(loaded: LoadedModel, items: Sequence[Item]) -> Timing:
     start = time.perf_counter()
     hellaswag = HellaSwag(items, loaded.tokenizer, "harness")
     scores = hellaswag.scores(loaded.scorer, default_batch_tokens(loaded)).as_dict()

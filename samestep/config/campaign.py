@@ -31,7 +31,7 @@ class PhaseTrain(Section):
     """Tokens in an optimizer step."""
 
 
-class Phase(Section):
+class PhaseChange(Section):
     """A change of the rows partway through a run. What it leaves unset stays as in the phase before."""
 
     start: Whole
@@ -56,7 +56,7 @@ class Fork(Section):
     """The step of the checkpoint; the newest if unset."""
 
 
-class Guard(Section):
+class GuardSettings(Section):
     """What to do about loss spikes and frozen processes."""
 
     spikes: Literal["warn", "skip", "rollback", "off"] = "warn"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from samestep.config.campaign import Fork, Guard, Phase
+from samestep.config.campaign import Fork, GuardSettings, PhaseChange
 from samestep.config.data import Data
 from samestep.config.evaluation import Eval, Samples
 from samestep.config.section import OneOrMore, Section, Whole
@@ -25,7 +25,7 @@ class Recipe(Section):
     pretrained model's, else the one that the shards record, else `gpt2`."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, in the run's folder."""
-    phases: Annotated[list[Phase], OneOrMore] = Field(default_factory=list)
+    phases: Annotated[list[PhaseChange], OneOrMore] = Field(default_factory=list)
     """Changes of the mix, `data.seq_len` or `train.batch_tokens` partway through the run, in order."""
     fork: Fork | None = None
     """Start as a checkpoint of another run."""
@@ -40,7 +40,7 @@ class Recipe(Section):
     eval: Eval = Eval()
     samples: Samples = Samples()
     checkpoint: Checkpoint = Checkpoint()
-    guard: Guard = Guard()
+    guard: GuardSettings = GuardSettings()
     wandb: Wandb = Wandb()
     hub: Hub = Hub()
 
@@ -64,7 +64,7 @@ class Recipe(Section):
 
     @field_validator("phases")
     @classmethod
-    def _in_order(cls, phases: list[Phase]) -> list[Phase]:
+    def _in_order(cls, phases: list[PhaseChange]) -> list[PhaseChange]:
         for before, after in pairwise(phase.start for phase in phases):
             if after <= before:
                 raise ValueError(f"each should start later than the one before, but {after} follows {before}")

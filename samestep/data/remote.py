@@ -110,7 +110,7 @@ class RemoteFile:
             raise InputError(f"{self}: {what}. Restore it, then run again.")
 
 
-File: TypeAlias = Path | RemoteFile
+AnyPath: TypeAlias = Path | RemoteFile
 
 
 class _Reader(io.RawIOBase):
@@ -165,7 +165,7 @@ def source_files(path: str, key: str = "data") -> list[Path]:
     return downloaded(find_remote(path, key)) if is_url(path) else find_files(path)
 
 
-def downloaded(files: Sequence[File]) -> list[Path]:
+def downloaded(files: Sequence[AnyPath]) -> list[Path]:
     """Each file itself, or its copy in the cache, under the same name and folders."""
     copies = [_copy_of(file) if isinstance(file, RemoteFile) else file for file in files]
     if remote := [file for file in files if isinstance(file, RemoteFile)]:
@@ -176,7 +176,7 @@ def downloaded(files: Sequence[File]) -> list[Path]:
     return copies
 
 
-def on_disk(folder: File) -> Path:
+def on_disk(folder: AnyPath) -> Path:
     """A folder itself, or its copy in the cache."""
     if isinstance(folder, Path):
         return folder
@@ -194,7 +194,7 @@ def on_disk(folder: File) -> Path:
     return copy
 
 
-def as_paths(files: Iterable[File]) -> list[Path]:
+def as_paths(files: Iterable[AnyPath]) -> list[Path]:
     """For code that goes by names alone."""
     return [Path(file.path) if isinstance(file, RemoteFile) else file for file in files]
 

@@ -14,7 +14,7 @@ from samestep.evaluation.harness.scoring import Harness, HarnessScores
 from samestep.evaluation.hellaswag import HellaSwag, HellaSwagScores, read_items
 from samestep.evaluation.text_loss import TextLoss, text_loss
 from samestep.files import PathLike, user_path
-from samestep.inference.loading import Loaded, Precision, load
+from samestep.inference.loading import LoadedModel, Precision, load
 
 Task = Literal["hellaswag", "loss", "harness"]
 
@@ -117,7 +117,7 @@ def evaluate(
     )
 
 
-def default_batch_tokens(loaded: Loaded) -> int:
+def default_batch_tokens(loaded: LoadedModel) -> int:
     return CPU_BATCH_TOKENS if loaded.model.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
 
 

@@ -11,10 +11,11 @@ from transformers import PreTrainedModel
 
 from samestep.config.evaluation import STREAMED, Sampling
 from samestep.console import warn
+from samestep.data.chat.conversation import Message
 from samestep.errors import InputError, suggestion
 from samestep.files import PathLike
-from samestep.inference.loading import Loaded, Precision, load
-from samestep.inference.prompting import Message, Prompter
+from samestep.inference.loading import LoadedModel, Precision, load
+from samestep.inference.prompting import Prompter
 from samestep.inference.sampling import Sampler
 from samestep.model.attention import attention_for_any_length
 from samestep.model.custom import is_custom
@@ -33,10 +34,10 @@ class SamplingOptions(TypedDict, total=False):
     greedy: bool
 
 
-class Writer:
+class TextGenerator:
     """A loaded model, and how its tokens are drawn."""
 
-    def __init__(self, loaded: Loaded, sampling: Sampling, generator: torch.Generator) -> None:
+    def __init__(self, loaded: LoadedModel, sampling: Sampling, generator: torch.Generator) -> None:
         self.prompter = Prompter(loaded.tokenizer)
         self._sampling = sampling
         self._generator = generator
@@ -122,7 +123,7 @@ def generate(
     loaded = load(
         model, tokenizer=tokenizer, device=device, precision=precision, trust_remote_code=trust_remote_code
     )
-    writer = Writer(loaded, settings, generator)
+    writer = TextGenerator(loaded, settings, generator)
     if writer.prompter.has_template and not raw:
         return Conversation(writer, system).reply(prompt, on_text=on_text)
 
@@ -148,7 +149,7 @@ def chat(
     loaded = load(
         model, tokenizer=tokenizer, device=device, precision=precision, trust_remote_code=trust_remote_code
     )
-    writer = Writer(loaded, settings, generator)
+    writer = TextGenerator(loaded, settings, generator)
     if not writer.prompter.has_template:
         raise InputError(
             f"{model}: has no chat template, so it cannot hold a conversation. `samestep generate` continues "
@@ -160,7 +161,7 @@ def chat(
 class Conversation:
     """A chat and its history. Open one with `chat`."""
 
-    def __init__(self, writer: Writer, system: str | None) -> None:
+    def __init__(self, writer: TextGenerator, system: str | None) -> None:
         self._writer = writer
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[Message] = []

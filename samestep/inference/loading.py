@@ -26,7 +26,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     model: PreTrainedModel
     tokenizer: Tokenizer
     scorer: LocalScorer
@@ -44,7 +44,7 @@ def load(
     device: str,
     precision: Precision,
     trust_remote_code: bool = False,
-) -> Loaded:
+) -> LoadedModel:
     """Load a Hub id, a model folder or a run's newest weights."""
     place = _device(device)
     dtype = _dtype(precision, place)
@@ -69,7 +69,7 @@ def load(
     run = RunFolder(user_path(name))
     if run.record_file.is_file() and not (recipe := run.recipe()).model.pretrained:
         scorer.context = recipe.longest_seq_len  # as during the run: later positions were never trained
-    return Loaded(model, found, scorer)
+    return LoadedModel(model, found, scorer)
 
 
 def _weights(name: str, stock: str, dtype: torch.dtype, trusted: bool) -> PreTrainedModel:

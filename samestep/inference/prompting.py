@@ -1,15 +1,14 @@
 """From a prompt or a conversation to ids, and from a reply's ids back to text."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from jinja2 import TemplateError
 
+from samestep.data.chat.conversation import Message
 from samestep.data.chat.template import Dialect, Refused, Template
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError, first_line
-
-Message = Mapping[str, str]
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 

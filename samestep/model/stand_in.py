@@ -26,7 +26,7 @@ MOST_REAL_NUMBERS = 1 << 16
 # Lengths beyond which a model treats tokens otherwise: windows, chunks, and the keys that an indexer keeps.
 _SPAN_KEY = re.compile(r"(window|(window|chunk)_size|local_attention|index_topk|indexer_budget|floor_scale)$")
 # Each matmul's operator, and the place of its right operand among the arguments.
-_PRODUCTS = {"mm": 1, "bmm": 1, "addmm": 2, "_grouped_mm": 1, "grouped_mm_fallback": 1}
+_MATMULS = {"mm": 1, "bmm": 1, "addmm": 2, "_grouped_mm": 1, "grouped_mm_fallback": 1}
 
 
 def with_short_windows(config: PreTrainedConfig, seq_len: int = 0) -> PreTrainedConfig:
@@ -92,7 +92,7 @@ class _CheapMatmuls(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
-        place = _PRODUCTS.get(name)
+        place = _MATMULS.get(name)
         if place is None or not self._is_large_weight(args[place]):
             return func(*args, **(kwargs or {}))
 

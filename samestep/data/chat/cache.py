@@ -28,7 +28,7 @@ _TRAINED = np.uint32(1 << 31)  # set on a token that is a target
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     facts: dict[str, Any]
 
@@ -40,7 +40,7 @@ class Entry:
             return np.frombuffer(file.read_buffer(), dtype)
 
 
-def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> Entry:
+def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
     """The entry for `key`. If it is absent or damaged, `build` writes its files and returns its facts.
 
     One process builds while the others wait.
@@ -59,24 +59,24 @@ def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> Entry:
             hashes = {path.name: content_hash(path) for path in draft.iterdir()}
             index = {"hashes": hashes, "facts": facts, "check": fingerprint_of(key, hashes, facts)}
             write_json(draft / _INDEX, {"format_version": FORMAT_VERSION, **index})
-    return Entry(folder, facts)
+    return CacheEntry(folder, facts)
 
 
-def _whole(folder: Path) -> Entry | None:
+def _whole(folder: Path) -> CacheEntry | None:
     """A file is read through once, and again only after it is touched."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         index = json.loads((folder / _INDEX).read_bytes())
         if index["check"] == fingerprint_of(folder.name, index["hashes"], index["facts"]) and all(
             remembered_hash(folder / name) == digest for name, digest in index["hashes"].items()
         ):
-            return Entry(folder, index["facts"])
+            return CacheEntry(folder, index["facts"])
     return None
 
 
 class Examples:
     """A source's, tokenized, in the order of its records."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: CacheEntry) -> None:
         self._folder = entry.folder
         self.fingerprint: str = entry.facts["fingerprint"]
         self.hashes = entry.array("hashes.bin", "<u8")  # [examples]: equal for equal examples

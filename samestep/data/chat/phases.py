@@ -33,7 +33,7 @@ from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 
 
-class _Tagger(ExampleEncoder):
+class _DigestEncoder(ExampleEncoder):
     """Keeps the conversations that an encoder keeps, but gives a digest of each in place of its tokens."""
 
     def __init__(self, template: Template, seq_len: int, *, train_on_prompts: bool) -> None:
@@ -141,8 +141,8 @@ class ChatPhases:
 
     def _open(self, key: str, name: str, source: Source, seq_len: int, notes: list[str]) -> ChatRows:
         whole = replace(self._alone(source, ExampleEncoder, seq_len, notes), name=name)
-        tags = self._alone(source, _Tagger, seq_len, [])
-        at_first = self._alone(source, _Tagger, self._came_in_at.setdefault(key, seq_len), [])
+        tags = self._alone(source, _DigestEncoder, seq_len, [])
+        at_first = self._alone(source, _DigestEncoder, self._came_in_at.setdefault(key, seq_len), [])
         trains = ~np.isin(_identities(tags), _identities(at_first)[at_first.stop :])
 
         if key not in (rows.key for rows in self.first):
@@ -158,7 +158,7 @@ class ChatPhases:
         return ChatRows(name, key, packed, self._finder(source, seq_len))
 
     def _finder(self, source: Source, seq_len: int) -> Callable[[], Ids]:
-        tags = partial(self._alone, source, _Tagger, seq_len, [])
+        tags = partial(self._alone, source, _DigestEncoder, seq_len, [])
         return cache(lambda: _identities(tags()))
 
     def _alone(self, source: Source, kind: type[ExampleEncoder], seq_len: int, notes: list[str]) -> Subset:
@@ -170,7 +170,7 @@ class ChatPhases:
     @cached_property
     def _validation_tags(self) -> np.ndarray:
         data = self._recipe.data
-        held = subsets_of(data, self._encoder(_Tagger, data.seq_len), [])[1]
+        held = subsets_of(data, self._encoder(_DigestEncoder, data.seq_len), [])[1]
         return np.concatenate([np.empty(0, np.uint64), *(part.hashes for part in held)])
 
     def _encoder(self, kind: type[ExampleEncoder], seq_len: int) -> ExampleEncoder:

@@ -32,7 +32,7 @@ class Shown(IntEnum):
 
 
 @dataclass(frozen=True)
-class Piece:
+class TracedPiece:
     kind: Kind
     message: int | None  # None for a tool's description
     text: str
@@ -57,7 +57,7 @@ def untagged(text: str, numbers: Mapping[int, str]) -> tuple[str, dict[int, list
 
 def trace(
     template: Template, conversation: Dialogue, text: str, replies: Sequence[Reply]
-) -> Iterator[tuple[Piece, Shown]]:
+) -> Iterator[tuple[TracedPiece, Shown]]:
     """Each piece, and how much of it is where it belongs: in its own reply, or else outside all of them.
 
     Raises `Refused` if a piece of the context lies in a reply.
@@ -87,25 +87,25 @@ def trace(
     for index, spellings in tagger.constants:
         written = text[spans[index].start : spans[index].end] if index in spans else text
         is_there = any(spelling in written for spelling in spellings)
-        yield Piece("call", index, spellings[0]), Shown.WHOLE if is_there else Shown.NOT
+        yield TracedPiece("call", index, spellings[0]), Shown.WHOLE if is_there else Shown.NOT
 
 
 def _holds(reply: Reply, at: int, closes: bool) -> bool:
     return reply.start < at <= reply.end if closes else reply.start <= at < reply.end
 
 
-def _by_its_tags(piece: Piece, places: list[tuple[int, bool]]) -> Shown:
+def _by_its_tags(piece: TracedPiece, places: list[tuple[int, bool]]) -> Shown:
     return Shown(len({closes for _, closes in places}) * (2 if piece.is_number else 1))
 
 
-def _is_shortened(piece: Piece, text: str, places: list[tuple[int, bool]]) -> bool:
+def _is_shortened(piece: TracedPiece, text: str, places: list[tuple[int, bool]]) -> bool:
     """Whether less lies between its tags than it had. Escapes only add, and spaces do not count."""
     between = text[places[0][0] : places[-1][0]] if len(places) > 1 else piece.text
     return between != piece.text and len("".join(between.split())) < len("".join(piece.text.split()))
 
 
 def _by_its_words(
-    piece: Piece, written: str, places: list[tuple[int, bool]] | None, *, is_trained: bool
+    piece: TracedPiece, written: str, places: list[tuple[int, bool]] | None, *, is_trained: bool
 ) -> Shown:
     """`places` is None if the template refused the tags."""
     if piece.is_number:
@@ -124,7 +124,7 @@ def _by_its_words(
 class _Tagger:
     def __init__(self, template: Template) -> None:
         self._string_arguments = template.dialect.string_arguments
-        self.pieces: list[Piece] = []
+        self.pieces: list[TracedPiece] = []
         # Arguments that can carry no tag, such as `true`: a message, and the texts that would show one.
         self.constants: list[tuple[int, list[str]]] = []
 
@@ -182,7 +182,7 @@ class _Tagger:
         if isinstance(value, str) and value.strip():
             return self._text("call", index, value)
         if isinstance(value, int | float) and not isinstance(value, bool):
-            self.pieces.append(Piece("call", index, as_json(value), is_number=True))
+            self.pieces.append(TracedPiece("call", index, as_json(value), is_number=True))
             return int(tag(len(self.pieces) - 1, closes=False))
 
         if key:
@@ -195,5 +195,5 @@ class _Tagger:
         if not (words := text.strip()):
             return text
         number = len(self.pieces)
-        self.pieces.append(Piece(kind, index, words))
+        self.pieces.append(TracedPiece(kind, index, words))
         return text.replace(words, tag(number, closes=False) + words + tag(number, closes=True), 1)

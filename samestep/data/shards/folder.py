@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from samestep.console import is_main_process
 from samestep.data.progress import progress
-from samestep.data.remote import File, RemoteFile, as_paths, on_disk
+from samestep.data.remote import AnyPath, RemoteFile, as_paths, on_disk
 from samestep.data.shards.formats import SUFFIXES
 from samestep.data.shards.manifest import MANIFEST, PROGRESS, TOKENIZER_FOLDER, Manifest, read_stored
 from samestep.data.shards.shard import Shard, open_shard
@@ -32,7 +32,7 @@ _MAX_BYTES = 1 << 26
 class ShardFolder:
     """A folder that holds shards, and whatever its writer recorded there."""
 
-    path: File
+    path: AnyPath
     manifest: Manifest | None
     alphabet: list[str] | None
 
@@ -91,14 +91,14 @@ class ShardSet:
             )
 
 
-def is_shard_file(path: File) -> bool:
+def is_shard_file(path: AnyPath) -> bool:
     """Whether a file shows its folder to hold shards. It may be all that is left of them."""
     if path.name == MANIFEST:
         return read_stored(path, Manifest) is not None
     return path.name == PROGRESS or path.suffix.lower() in (*SUFFIXES, ".idx")
 
 
-def open_shards(files: Sequence[File]) -> ShardSet:
+def open_shards(files: Sequence[AnyPath]) -> ShardSet:
     """The shards among `files`, in that order. A manifest or index among them must have all of its own."""
     marks = [path for path in files if is_shard_file(path)]
     folders = {parent: _open_folder(parent) for parent in dict.fromkeys(path.parent for path in marks)}
@@ -108,7 +108,7 @@ def open_shards(files: Sequence[File]) -> ShardSet:
         for entry in (folder.manifest.shards if folder.manifest else ())
     }
 
-    paths: list[File] = []
+    paths: list[AnyPath] = []
     for path in marks:
         if path.name == MANIFEST:
             paths += [listed for listed in recorded if listed.parent == path.parent]
@@ -123,7 +123,7 @@ def open_shards(files: Sequence[File]) -> ShardSet:
     remote = [path for path in unique if isinstance(path, RemoteFile) and path.exists()]
     is_large = sum(path.stat().st_size for path in remote) > READ_THROUGH_BYTES
 
-    def checked(path: File) -> Shard:
+    def checked(path: AnyPath) -> Shard:
         return _checked(path, recorded.get(path), folders[path.parent].manifest if is_large else None)
 
     with (
@@ -136,7 +136,7 @@ def open_shards(files: Sequence[File]) -> ShardSet:
     return ShardSet(shards, list(folders.values()))
 
 
-def _open_folder(path: File) -> ShardFolder:
+def _open_folder(path: AnyPath) -> ShardFolder:
     manifest = read_stored(path / MANIFEST, Manifest)
     if manifest is None and (path / PROGRESS).exists():
         raise InputError(
@@ -146,7 +146,7 @@ def _open_folder(path: File) -> ShardFolder:
     return ShardFolder(path, manifest, alphabet)
 
 
-def _checked(path: File, recorded_hash: str | None, trusted: Manifest | None) -> Shard:
+def _checked(path: AnyPath, recorded_hash: str | None, trusted: Manifest | None) -> Shard:
     if not path.exists():
         raise InputError(f"{path}: this shard is missing. Restore it, or prepare the data again.")
 
@@ -165,7 +165,7 @@ class _PlainValues(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, and samestep runs no code from a file")
 
 
-def read_alphabet(path: File) -> list[str] | None:
+def read_alphabet(path: AnyPath) -> list[str] | None:
     """The characters of a `meta.pkl` in the order of their ids; None if it lists no tokens."""
     try:
         with path.open("rb") as file:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib import format as npy
 
-from samestep.data.remote import File
+from samestep.data.remote import AnyPath
 from samestep.errors import InputError
 
 SUFFIXES = (".npy", ".bin")
@@ -46,7 +46,7 @@ def dtype_for(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
-def read_header(path: File) -> Header:
+def read_header(path: AnyPath) -> Header:
     """Recognise a shard from its first bytes, and refuse one that is not whole."""
     try:
         size = path.stat().st_size
@@ -71,7 +71,7 @@ def read_header(path: File) -> Header:
     return header
 
 
-def _numpy(path: File, head: bytes) -> Header | None:
+def _numpy(path: AnyPath, head: bytes) -> Header | None:
     if not head.startswith(npy.MAGIC_PREFIX):
         if head and path.suffix.lower() == ".npy":
             raise InputError(f"{path}: has no NumPy header. Copy it again, or write it with numpy.save.")
@@ -92,7 +92,7 @@ def _numpy(path: File, head: bytes) -> Header | None:
     return Header("NumPy", dtype, offset, shape[0])
 
 
-def _litgpt(path: File, head: bytes) -> Header | None:
+def _litgpt(path: AnyPath, head: bytes) -> Header | None:
     """The packed chunks of LitGPT, Lit-LLaMA and TinyLlama."""
     if not head.startswith(_LITGPT_MAGIC):
         return None
@@ -103,7 +103,7 @@ def _litgpt(path: File, head: bytes) -> Header | None:
     return Header("LitGPT", np.dtype(_MEGATRON_TYPES[code]), _LITGPT_HEADER.size, tokens)
 
 
-def _megatron(path: File) -> Header | None:
+def _megatron(path: AnyPath) -> Header | None:
     index = path.with_suffix(".idx")
     if not index.exists():
         return None
@@ -129,7 +129,7 @@ def _megatron(path: File) -> Header | None:
     return Header("Megatron", dtype, 0, start // dtype.itemsize + length)
 
 
-def _llmc(path: File, head: bytes) -> Header | None:
+def _llmc(path: AnyPath, head: bytes) -> Header | None:
     magic, version, tokens = struct.unpack_from("<iiI", head.ljust(12, b"\0"))
     # Bare ids can spell a magic number by chance, but not the zeros that fill a header.
     if any(head[16:_LLMC_HEADER_BYTES]):
@@ -144,7 +144,7 @@ def _llmc(path: File, head: bytes) -> Header | None:
     return None
 
 
-def _bare(path: File, head: bytes, size: int) -> Header:
+def _bare(path: AnyPath, head: bytes, size: int) -> Header:
     """Anything reads as uint16, so what is plainly something else is refused."""
     if len(head) >= 100 and b" " in head and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head):
         raise InputError(

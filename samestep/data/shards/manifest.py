@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
-from samestep.data.remote import File
+from samestep.data.remote import AnyPath
 from samestep.errors import InputError
 
 FORMAT = "samestep-shards"
@@ -93,10 +93,10 @@ class Manifest(Versioned):
     shards: tuple[ShardEntry, ...]
 
 
-Record = TypeVar("Record", bound=Versioned)
+Contents = TypeVar("Contents", bound=Versioned)
 
 
-def read_stored(path: File, kind: type[Record]) -> Record | None:
+def read_stored(path: AnyPath, kind: type[Contents]) -> Contents | None:
     """The record in a file; None if there is no such file, or if it is another program's."""
     damaged = InputError(f"{path}: damaged. Restore it, or prepare the data again in an empty folder.")
     try:

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from samestep.data.fingerprints import file_fact, stamp_of
-from samestep.data.remote import File
+from samestep.data.remote import AnyPath
 from samestep.data.rows import Ids
 from samestep.data.shards.formats import Header, read_header
 from samestep.errors import InputError
@@ -23,7 +23,7 @@ _BLOCK_BYTES = 1 << 18
 
 @dataclass(frozen=True)
 class Shard(ABC):
-    path: File
+    path: AnyPath
     header: Header
     hash: str  # of the tokens alone, so the same under any header
     highest: int  # the greatest id
@@ -81,12 +81,12 @@ def open_shard(path: Path) -> LocalShard:
     return LocalShard(path, header, digest, highest, stamp)
 
 
-def refuse_negative(path: File, lowest: int) -> None:
+def refuse_negative(path: AnyPath, lowest: int) -> None:
     if lowest < 0:
         raise InputError(f"{path}: holds the id {lowest}, and no token's is negative. Make it again.")
 
 
-def scan(path: File, header: Header, chunk_bytes: int = _SCAN_BYTES) -> tuple[str, int, int]:
+def scan(path: AnyPath, header: Header, chunk_bytes: int = _SCAN_BYTES) -> tuple[str, int, int]:
     """The hash of the tokens, and the least and the greatest id."""
     digest = xxhash.xxh3_128(header.dtype.str.encode())
     lowest = highest = 0

@@ -10,7 +10,7 @@ from samestep.config.data import Data, Source
 from samestep.data.prepare.inputs import Input, inputs_of
 from samestep.data.prepare.preparing import cached_shards
 from samestep.data.reading import find_files
-from samestep.data.remote import File, as_paths, downloaded, find_remote
+from samestep.data.remote import AnyPath, as_paths, downloaded, find_remote
 from samestep.data.shards.folder import META, ShardSet, is_shard_file, open_shards
 from samestep.data.shards.manifest import TOKENIZER_FOLDER
 from samestep.data.shards.shard import Shard
@@ -85,7 +85,9 @@ def _find(key: str, source: Source, name: str) -> TextSource:
     if source.path is None:
         return TextSource(name, source, inputs=inputs_of(source))
 
-    files: Sequence[File] = find_remote(source.path, key) if is_url(source.path) else find_files(source.path)
+    files: Sequence[AnyPath] = (
+        find_remote(source.path, key) if is_url(source.path) else find_files(source.path)
+    )
     if not any(is_shard_file(path) for path in files):
         inputs = inputs_of(source, downloaded(files))
         notes = [f"{name}: left out {left:,} test files"] if (left := len(files) - len(inputs)) else []
@@ -109,13 +111,13 @@ def _find(key: str, source: Source, name: str) -> TextSource:
     return TextSource(name, source, shards=shards, notes=notes)
 
 
-def _documents_beside(marks: Sequence[File], files: Sequence[File]) -> list[File]:
+def _documents_beside(marks: Sequence[AnyPath], files: Sequence[AnyPath]) -> list[AnyPath]:
     """The files that are neither shards nor what their writers leave with them."""
     ours = {*marks, *(path.parent / part for path in marks for part in (META, TOKENIZER_FOLDER))}
     return [path for path in files if ours.isdisjoint([path, *path.parents])]
 
 
-def _size(paths: Sequence[File]) -> int:
+def _size(paths: Sequence[AnyPath]) -> int:
     return sum(path.stat().st_size for path in paths)
 
 

@@ -21,7 +21,7 @@ PROBES = (
 )
 
 
-def fingerprint_of(backend: tokenizers.Tokenizer, tree: dict[str, Any], separator: int | None) -> str:
+def tokenizer_fingerprint(backend: tokenizers.Tokenizer, tree: dict[str, Any], separator: int | None) -> str:
     """`tree` is the backend's definition, parsed."""
     model = tree["model"]
     scores = [score for _, score in model["vocab"]] if model["type"] == "Unigram" else []

@@ -17,7 +17,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from samestep.data.tokenizers.encoders import BYTE_LETTERS, Encoder, TokenIds, choose_encoder
-from samestep.data.tokenizers.fingerprint import fingerprint_of
+from samestep.data.tokenizers.fingerprint import tokenizer_fingerprint
 from samestep.data.tokenizers.spans import Span, cut_into_spans, encode_span
 from samestep.errors import InputError
 
@@ -53,7 +53,7 @@ class Tokenizer:
 
         definition = backend.to_str()
         tree = json.loads(definition)
-        fingerprint = fingerprint_of(backend, tree, separator)
+        fingerprint = tokenizer_fingerprint(backend, tree, separator)
         size = max(backend.get_vocab().values()) + 1
         return cls(name, size, separator, fingerprint, definition, files, choose_encoder(tree, fingerprint))
 
