@@ -15,7 +15,7 @@ import transformers
 from transformers import AutoConfig, GenerationConfig
 
 from samestep.console import warn
-from samestep.data.corpus import Corpus
+from samestep.data.stream import Corpus
 from samestep.files import write_json
 from samestep.model.spec import ModelSpec
 from samestep.model.transformers_internals import stand_alone

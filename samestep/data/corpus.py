@@ -1,32 +1,16 @@
 """From a recipe to the rows of its run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from samestep.config import Recipe
 from samestep.data.fetch import fetch_missing
-from samestep.data.fingerprints import fingerprint_of
 from samestep.data.prepare.preparing import alphabet_of
-from samestep.data.rows import RowSource
-from samestep.data.stream import RowStream
+from samestep.data.stream import Corpus
 from samestep.data.text.sources import TextSource, find_sources
 from samestep.data.text.split import open_text
 from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
 from samestep.data.tokenizers.encoders import CharEncoder
 from samestep.errors import InputError
-
-
-@dataclass(frozen=True)
-class Corpus:
-    """All the data of a run that has no phases, or of its first."""
-
-    tokenizer: Tokenizer
-    train: RowStream
-    val: Sequence[RowSource]
-    packed: bool  # whether a row holds several examples, which must not see each other
-    stop_ids: Sequence[int]  # the tokens that end a sample
-    fingerprint: str  # of the training rows and the tokenizer, but not of the seed or any path
-    notes: Sequence[str]  # what was found and left out, to tell the user
 
 
 def open_corpus(recipe: Recipe) -> Corpus:
@@ -39,41 +23,13 @@ def open_corpus(recipe: Recipe) -> Corpus:
         raise InputError("data.train: no training data. Name some, as in data.train=corpus.txt.")
     for source in [*recipe.data.train, *recipe.data.val]:
         fetch_missing(source)
-    return _chat(recipe) if recipe.data.kind == "chat" else _text(recipe)
 
+    if recipe.data.kind == "chat":
+        from samestep.data.chat.sources import open_chat
 
-def fingerprint_as_released(recipe: Recipe, tokenizer: Tokenizer) -> str | None:
-    """What samestep's first release gave a chat recipe's corpus, or None if it refused the data."""
-    from samestep.data.chat import rows_as_released
-
-    try:
-        return _chat_fingerprint(tokenizer, rows_as_released(recipe, tokenizer))
-    except InputError:
-        return None
-
-
-def _text(recipe: Recipe) -> Corpus:
+        return open_chat(recipe, _tokenizer(recipe, []))
     train, val = find_sources(recipe.data)
-    tokenizer = _tokenizer(recipe, [*train, *val])
-    stream, held_out, notes = open_text(recipe, train, val, tokenizer)
-
-    stop_ids = () if tokenizer.separator is None else (tokenizer.separator,)
-    fingerprint = fingerprint_of(
-        "isolated text" if recipe.data.packed else "text", tokenizer.fingerprint, stream.fingerprint
-    )
-    return Corpus(tokenizer, stream, held_out, recipe.data.packed, stop_ids, fingerprint, notes)
-
-
-def _chat(recipe: Recipe) -> Corpus:
-    from samestep.data.chat import open_chat
-
-    chat = open_chat(recipe, _tokenizer(recipe, []))
-    fingerprint = _chat_fingerprint(chat.tokenizer, chat.train)
-    return Corpus(chat.tokenizer, chat.train, chat.val, True, tuple(chat.stop_ids), fingerprint, chat.notes)
-
-
-def _chat_fingerprint(tokenizer: Tokenizer, train: RowStream) -> str:
-    return fingerprint_of("chat", tokenizer.fingerprint, train.fingerprint)
+    return open_text(recipe, train, val, _tokenizer(recipe, [*train, *val]))
 
 
 def _tokenizer(recipe: Recipe, sources: Sequence[TextSource]) -> Tokenizer:

@@ -10,13 +10,13 @@ from typing import Protocol
 import numpy as np
 
 from samestep.config import Recipe
-from samestep.data.corpus import Corpus, open_corpus
+from samestep.data.corpus import open_corpus
 from samestep.data.cursors import Cursors, CursorStream, ResumableRows, resumed
 from samestep.data.fetch import fetch_missing
 from samestep.data.fingerprints import fingerprint_of
 from samestep.data.rows import Ids, Rows
 from samestep.data.sources import source_weights
-from samestep.data.stream import Mix, RowStream
+from samestep.data.stream import Corpus, Mix, RowStream
 from samestep.data.text.split import TextPhases
 from samestep.errors import InputError, prefixed
 

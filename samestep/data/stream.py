@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from samestep.data.fingerprints import fingerprint_of
 from samestep.data.rows import Ids, Rows, RowSource
 from samestep.data.shuffle import order
+from samestep.data.tokenizers import Tokenizer
 
 
 class Mix:
@@ -129,6 +131,19 @@ class RowStream:
     def _draw(self, owner: int, draws: Ids) -> Rows:
         key = f"{self._seed}/{owner}" if self._shuffle else None
         return self.sources[owner].read(order(draws, self._sizes[owner], key))
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """All the data of a run that has no phases, or of its first."""
+
+    tokenizer: Tokenizer
+    train: RowStream
+    val: Sequence[RowSource]
+    packed: bool  # whether a row holds several examples, which must not see each other
+    stop_ids: Sequence[int]  # the tokens that end a sample
+    fingerprint: str  # of the training rows and the tokenizer, but not of the seed or any path
+    notes: Sequence[str]  # what was found and left out, to tell the user
 
 
 def gathered(owners: Ids, draws: Ids, read: Callable[[int, Ids], Rows]) -> Rows:

@@ -7,7 +7,7 @@ import torch
 
 from samestep.config import Recipe
 from samestep.config.evaluation import Prompt
-from samestep.data.corpus import Corpus
+from samestep.data.stream import Corpus
 from samestep.errors import InputError, prefixed
 from samestep.evaluation.harness.scoring import Harness
 from samestep.evaluation.hellaswag import HellaSwag, read_items

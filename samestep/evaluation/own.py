@@ -8,7 +8,7 @@ from torch import Tensor
 
 from samestep.config import Recipe
 from samestep.config.evaluation import Sampling
-from samestep.data.corpus import Corpus
+from samestep.data.stream import Corpus
 from samestep.errors import InputError
 from samestep.inference.prompting import Prompter
 from samestep.inference.sampling import Sampler

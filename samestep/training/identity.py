@@ -7,7 +7,7 @@ from typing import Any
 
 from samestep.config import Recipe, load_recipe
 from samestep.console import warn
-from samestep.data.corpus import fingerprint_as_released
+from samestep.data.chat.sources import fingerprint_as_released
 from samestep.data.phases import Phases
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError

@@ -11,8 +11,8 @@ import torch
 from samestep.checkpoint.bases import base_folder
 from samestep.config import Recipe
 from samestep.console import counted, is_main_process, warn
-from samestep.data.corpus import Corpus
 from samestep.data.phases import Phases, open_phases
+from samestep.data.stream import Corpus
 from samestep.data.tokenizers import trusting_tokenizers
 from samestep.errors import InputError
 from samestep.evaluation.during_training import Evaluator

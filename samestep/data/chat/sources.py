@@ -13,19 +13,12 @@ from samestep.data.chat.encoding import ExampleEncoder
 from samestep.data.chat.packing import Hashes, PackedRows, unseen, windows
 from samestep.data.chat.records import Records
 from samestep.data.chat.released import ReleasedTemplate
+from samestep.data.fingerprints import fingerprint_of
 from samestep.data.remote import source_files
 from samestep.data.sources import document_splits, source_names, source_weights
-from samestep.data.stream import RowStream
+from samestep.data.stream import Corpus, RowStream
 from samestep.data.tokenizers import Tokenizer
-
-
-@dataclass(frozen=True)
-class ChatData:
-    tokenizer: Tokenizer  # with the chat template in use
-    train: RowStream
-    val: Sequence[PackedRows]
-    stop_ids: Sequence[int]  # the tokens that end a reply
-    notes: Sequence[str]
+from samestep.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -49,7 +42,7 @@ class Subset:
         return PackedRows(self.name, self.examples, windows(self.start, self.stop), self.key, seq_len)
 
 
-def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> ChatData:
+def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     """Tokenize and pack a recipe's conversations, or find that done in the cache."""
     data = recipe.data
     tokenizer, template, notes = choose_template(tokenizer, data.chat.template, recipe.run_dir)
@@ -63,19 +56,24 @@ def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> ChatData:
     stream = RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
     notes += stream.notes
 
-    stop_ids = template.tokenizer.convert_tokens_to_ids(template.stop_tokens)
-    return ChatData(tokenizer, stream, val, stop_ids, notes)
+    stop_ids = tuple(template.tokenizer.convert_tokens_to_ids(template.stop_tokens))
+    return Corpus(tokenizer, stream, val, True, stop_ids, _fingerprint(tokenizer, stream), notes)
 
 
-def rows_as_released(recipe: Recipe, tokenizer: Tokenizer) -> RowStream:
-    """The training rows that samestep's first release made of a recipe, to recognise its runs by."""
-    data = recipe.data
-    stock = choose_template(tokenizer, data.chat.template, recipe.run_dir)[1].tokenizer
-    encoder = ExampleEncoder(
-        ReleasedTemplate(stock), data.seq_len, train_on_prompts=data.chat.train_on_prompts
-    )
-    sources = [part.packed(data.seq_len) for part in subsets_of(data, encoder, [])[0]]
-    return RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
+def fingerprint_as_released(recipe: Recipe, tokenizer: Tokenizer) -> str | None:
+    """What samestep's first release gave a chat recipe's corpus, or None if it refused the data."""
+    data, chat = recipe.data, recipe.data.chat
+    try:
+        template = ReleasedTemplate(choose_template(tokenizer, chat.template, recipe.run_dir)[1].tokenizer)
+        encoder = ExampleEncoder(template, data.seq_len, train_on_prompts=chat.train_on_prompts)
+        sources = [part.packed(data.seq_len) for part in subsets_of(data, encoder, [])[0]]
+    except InputError:
+        return None
+    return _fingerprint(tokenizer, RowStream(sources, source_weights(data.train), shuffle=data.shuffle))
+
+
+def _fingerprint(tokenizer: Tokenizer, train: RowStream) -> str:
+    return fingerprint_of("chat", tokenizer.fingerprint, train.fingerprint)
 
 
 def subsets_of(data: Data, encoder: ExampleEncoder, notes: list[str]) -> tuple[list[Subset], list[Subset]]:

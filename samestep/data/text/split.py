@@ -10,10 +10,11 @@ from typing import cast
 
 from samestep.config import Recipe
 from samestep.config.data import Data
+from samestep.data.fingerprints import fingerprint_of
 from samestep.data.rows import RowSource
 from samestep.data.shards.tokens import Tokens
 from samestep.data.sources import source_weights
-from samestep.data.stream import RowStream
+from samestep.data.stream import Corpus, RowStream
 from samestep.data.text.rows import SourceTokens, TextRows
 from samestep.data.text.sources import Splits, TextSource, find_sources
 from samestep.data.tokenizers import Tokenizer
@@ -27,7 +28,7 @@ _SEARCHED_TOKENS, _SEARCHED_AT_ONCE = 1 << 24, 1 << 16
 
 def open_text(
     recipe: Recipe, train: Sequence[TextSource], val: Sequence[TextSource], tokenizer: Tokenizer
-) -> tuple[RowStream, list[TextRows], list[str]]:
+) -> Corpus:
     """The training stream, the validation rows of each source, and notes for the user."""
     data = recipe.data
     notes = [note for source in [*train, *val] for note in source.notes]
@@ -40,7 +41,12 @@ def open_text(
     sources = _training_rows(data, trained, tokenizer)
     stream = RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
     notes += stream.notes
-    return stream, [_rows(data, [part], tokenizer) for part in held], notes
+
+    held_out = [_rows(data, [part], tokenizer) for part in held]
+    stop_ids = () if tokenizer.separator is None else (tokenizer.separator,)
+    kind = "isolated text" if data.packed else "text"
+    fingerprint = fingerprint_of(kind, tokenizer.fingerprint, stream.fingerprint)
+    return Corpus(tokenizer, stream, held_out, data.packed, stop_ids, fingerprint, notes)
 
 
 class TextPhases:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from samestep.config.loading import load_recipe
-from samestep.data.chat import open_chat
+from samestep.data.chat.sources import open_chat
 from samestep.data.tokenizers import load_tokenizer
 
 ALTERNATE = (
