@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from samestep.model.anatomy import blocks_of, owner_of
 from samestep.model.inputs import Inputs
+from samestep.model.transformers_internals import is_adapter
 
 # It is added to the scores only to choose, and so has no gradient.
 _BIAS_NAME = re.compile(r"(correction|expert|balancing)_bias(es)?$")
@@ -67,7 +68,7 @@ def _witness_in(module: nn.Module) -> tuple[nn.Module, int] | None:
                 return child, experts
 
     for child in module.children():
-        matrices = [parameter for parameter in child.parameters() if parameter.ndim > 1]
+        matrices = [p for name, p in child.named_parameters() if p.ndim > 1 and not is_adapter(name)]
         if type(getattr(child, "top_k", None)) is int and len(matrices) == 1:
             return child, len(matrices[0])
     return None
@@ -106,7 +107,7 @@ class Routing:
 
     @contextmanager
     def counting(self, batch: Inputs) -> Iterator[None]:
-        """Around a forward pass. A recomputation comes later, and so its choices are dropped here."""
+        """Around a forward pass. A recomputation comes later, and its choices are dropped."""
         for layer in self.layers:
             layer.choices = None
         self._real = batch.real().flatten().int() if self.layers else None

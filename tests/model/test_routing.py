@@ -2,11 +2,16 @@
 
 import pytest
 import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
 
+from samestep import InputError
 from samestep.data.rows import IGNORE
 from samestep.model.inputs import Inputs
 from samestep.model.language_model import LanguageModel, StepLoss
 from samestep.model.routing import Routing
+from samestep.parallel.world import World
+from samestep.training.experts import balance, load_metrics, step_loads
 from tests.model.stock import DEEPSEEK, ChosenExperts, stock_model
 
 CPU = torch.device("cpu")
@@ -46,6 +51,48 @@ def test_counts_the_choices_of_the_stock_model(arch):
     assert routing.counts().tolist() == [counts.tolist() for counts in in_order]
     assert [name.endswith(bias) for name in routing.biases] == [True] * (len(labels) if bias else 0)
     assert not routing.biases.keys() & dict(model.named_parameters()).keys()
+
+
+class Gate(nn.Module):
+    """As in models that bring their own code. With `hides`, it returns no choices."""
+
+    def __init__(self, hides):
+        super().__init__()
+        self.top_k, self.hides, self.scores = 2, hides, nn.Linear(32, 12)
+        self.expert_bias = nn.Buffer(torch.zeros(12))
+
+    def forward(self, states):
+        best = (self.scores(states) + self.expert_bias).topk(self.top_k)
+        return best.values if self.hides else (best.indices, best.values)
+
+
+def with_own_gate(hides):
+    model = stock_model("llama", **TWO)
+    mlp = model.model.layers[1].mlp
+    mlp.gate = Gate(hides)
+
+    def route(_, args):
+        mlp.gate(*args)
+
+    mlp.register_forward_pre_hook(route)
+    return inject_adapter_in_model(LoraConfig(target_modules=["scores"]), model)
+
+
+def test_a_router_of_the_models_own_is_read_even_under_an_adapter():
+    (routing, language_model), ids = watched(with_own_gate(hides=False)), torch.arange(20).view(2, 10)
+    with ChosenExperts(12) as chosen:
+        language_model(Inputs.of(ids, ids), StepLoss())
+    assert routing.counts().tolist() == [chosen.counts[0].tolist()]
+
+
+def test_a_router_that_hides_its_choices_has_no_metrics_and_cannot_be_balanced():
+    (routing, language_model), ids = watched(with_own_gate(hides=True)), torch.arange(20).view(2, 10)
+    language_model(Inputs.of(ids, ids), StepLoss())
+    loads = step_loads(routing, World(CPU))
+    assert load_metrics(loads) == {}
+    balance(routing, loads, 0.0)
+    with pytest.raises(InputError, match=r"routing_bias_rate: the choices that .*expert_bias steers"):
+        balance(routing, loads, 0.001)
 
 
 @pytest.mark.parametrize("unpacks", [False, True])
