@@ -2,6 +2,7 @@
 
 The run has three phases, a mirror, and garbage in its data that makes the guard roll back. Kills are aimed at
 saves, rollbacks, uploads, restores and plain steps. Now and then the run's folder is deleted as well.
+The mirror is on an S3 server that this starts on loopback, so it needs the extra `test`.
 
     python scripts/kill_and_resume.py [--kills 50] [--seed 0] [--layout accelerate_configs/cpu_ddp.yaml]
 """
@@ -21,6 +22,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -32,7 +34,7 @@ import psutil
 STEPS_PER_KILL, LEAST_STEPS = 6, 60
 STEP_TOKENS = 8 * 16
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "sleeps", "well"]
-PRELOADED = ["samestep.training.trainer", "transformers.models.gpt2.modeling_gpt2", "torch._dynamo"]
+PRELOADED = ["samestep.training.trainer", "transformers.models.gpt2.modeling_gpt2", "torch._dynamo", "s3fs"]
 
 # A thread is in the first place that has a function on its stack.
 PLACES = {
@@ -161,6 +163,16 @@ def make(attempt: Attempt, layout: Path | None) -> list[str]:
     return places
 
 
+@contextlib.contextmanager
+def loopback_bucket() -> Iterator[str]:
+    """Meanwhile the environment sends every S3 client there, with dummy keys."""
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from tests.buckets import new_bucket, serving
+
+    with serving() as port, new_bucket(port) as bucket:
+        yield bucket.url
+
+
 def outcome_of(run: Path) -> dict[str, Any]:
     """What does not depend on the clock."""
     lines = list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
@@ -224,7 +236,7 @@ def main() -> int:
     parser.add_argument(
         "--layout", type=Path, help="a config for `accelerate launch`; one process if left out"
     )
-    parser.add_argument("--mirror", help="a URL under which to make the mirror, and leave it; else a folder")
+    parser.add_argument("--mirror", help="another URL or folder under which to make the mirror, and leave it")
     parser.add_argument("--attempt", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.attempt:
@@ -232,8 +244,9 @@ def main() -> int:
         return 0
 
     multiprocessing.set_forkserver_preload(["__main__", *PRELOADED])
-    with tempfile.TemporaryDirectory() as name:
-        mirror = f"{args.mirror.rstrip('/')}/{Path(name).name}" if args.mirror else f"{name}/mirror"
+    place = contextlib.nullcontext(args.mirror) if args.mirror else loopback_bucket()
+    with tempfile.TemporaryDirectory() as name, place as url:
+        mirror = f"{url.rstrip('/')}/{Path(name).name}"
         return 0 if check(Path(name), args.kills, random.Random(args.seed), args.layout, mirror) else 1
 
 
