@@ -63,6 +63,9 @@ class Attempt:
         """In the process that trains."""
         from samestep import train
 
+        multiprocessing.set_start_method(
+            None, force=True
+        )  # not the fork server's, whose locks outlive a kill
         os.chdir(self.folder)
         for descriptor in (1, 2):
             os.dup2(os.open("log.txt", os.O_WRONLY | os.O_APPEND), descriptor)

@@ -147,7 +147,9 @@ def test_a_save_that_outlasts_the_launchers_grace_is_warned_of(tmp_path, text, m
 
 @pytest.mark.slow
 def test_a_run_killed_at_seeded_moments_ends_bit_identical():
-    command = [sys.executable, ROOT / "scripts/kill_and_resume.py", "--kills", "3"]
+    command = [sys.executable, ROOT / "scripts/kill_and_resume.py", "--kills", "4"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "bit-identical" in done.stdout
+    assert "2 rollbacks, 4 kills" in done.stdout
+    assert "restore: 1" in done.stdout
