@@ -26,9 +26,8 @@ from samestep.data.fingerprints import fingerprint_of
 from samestep.data.reading import remembered_hash
 from samestep.data.remote import source_files
 from samestep.data.rows import Ids, Rows, RowSource
-from samestep.data.sources import source_names
+from samestep.data.sources import document_splits, source_names
 from samestep.data.spans import Spans, numbers_in
-from samestep.data.splits import document_splits
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 
