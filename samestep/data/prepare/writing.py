@@ -29,7 +29,7 @@ from samestep.data.shards.manifest import (
     Unfinished,
     read_stored,
 )
-from samestep.data.shards.shard import open_shard
+from samestep.data.shards.shard import open_shard, tail_hash
 from samestep.data.shards.writer import ShardWriter
 from samestep.data.tokenizers import Tokenizer
 from samestep.data.workers import encoded
@@ -219,9 +219,8 @@ def _manifest(job: Preparation, tokenizer: Tokenizer, writers: _Writers, documen
     entries = []
     for split, writer in writers.items():
         for shard in map(open_shard, writer.paths):
-            entries.append(
-                ShardEntry(file=shard.path.name, split=split, tokens=shard.header.tokens, hash=shard.hash)
-            )
+            name, tokens, tail = shard.path.name, shard.header.tokens, tail_hash(shard.path, shard.header)
+            entries.append(ShardEntry(file=name, split=split, tokens=tokens, hash=shard.hash, tail=tail))
     return Manifest(
         job=job,
         tokenizer=tokenizer.name,

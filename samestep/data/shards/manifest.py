@@ -82,6 +82,11 @@ class ShardEntry(Stored):
     split: Split
     tokens: int
     hash: str
+    tail: str | None = None  # its `tail_hash`. Release 0.1 recorded none
+
+    @model_serializer(mode="wrap")
+    def _without_unset_tail(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != "tail" or value}
 
 
 class Manifest(Versioned):

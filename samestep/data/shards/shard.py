@@ -19,6 +19,7 @@ from samestep.errors import InputError
 _SCAN_BYTES = 1 << 20
 # Storage is asked for this much around each row. The shuffle soon comes back for the rest of it.
 _BLOCK_BYTES = 1 << 18
+_TAIL_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -99,3 +100,12 @@ def scan(path: AnyPath, header: Header, chunk_bytes: int = _SCAN_BYTES) -> tuple
             if header.dtype.kind == "i":
                 lowest = min(lowest, int(ids.min()))
     return digest.hexdigest(), lowest, highest
+
+
+def tail_hash(path: AnyPath, header: Header) -> str | None:
+    """Of the last tokens of a shard that has more. Nearly any change to a corpus shifts them."""
+    if (size := header.tokens * header.dtype.itemsize) <= _TAIL_BYTES:
+        return None
+    with path.open("rb") as file:
+        file.seek(header.offset + size - _TAIL_BYTES)
+        return xxhash.xxh3_64_hexdigest(file.read(_TAIL_BYTES))

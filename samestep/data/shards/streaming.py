@@ -19,7 +19,7 @@ from samestep.data.remote import RemoteFile
 from samestep.data.rows import Ids
 from samestep.data.shards.formats import Header, read_header
 from samestep.data.shards.manifest import Manifest
-from samestep.data.shards.shard import Shard, refuse_negative, scan
+from samestep.data.shards.shard import Shard, refuse_negative, scan, tail_hash
 from samestep.data.storage import REQUESTS_AT_ONCE, setting
 from samestep.files import cache_folder
 
@@ -129,9 +129,12 @@ def copy_together(work: Sequence[tuple[Shard, Sequence[tuple[int, Ids]]]]) -> No
 
 
 def _recorded_hash(path: RemoteFile, header: Header, manifest: Manifest) -> str | None:
-    """What the manifest says of a shard, if the header agrees with it."""
+    """What the manifest says of a shard, if its header and its last tokens agree with that."""
     entry = next(entry for entry in manifest.shards if entry.file == path.name)
-    return entry.hash if (entry.tokens, np.dtype(manifest.dtype)) == (header.tokens, header.dtype) else None
+    if (entry.tokens, np.dtype(manifest.dtype)) != (header.tokens, header.dtype):
+        return None
+    # Full shards all have one length, so an upload that was cut short or went by size leaves old ones.
+    return entry.hash if not entry.tail or entry.tail == tail_hash(path, header) else None
 
 
 @cache

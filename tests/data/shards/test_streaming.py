@@ -187,6 +187,24 @@ def test_a_shard_that_is_not_the_manifests_is_refused(is_large, bucket, tmp_path
         corpus(url, tokenizer=None)
 
 
+def test_an_old_shard_under_a_new_manifest_is_refused_on_a_new_machine(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_folders, "READ_THROUGH_BYTES", 0)
+    monkeypatch.setattr("samestep.data.shards.streaming._SCAN_BYTES", 1 << 13)
+    text = ids(250_000, dtype="u1") % 26 + ord("a")
+    for name, kept in [("old", text), ("new", np.delete(text, 120_000))]:
+        (file := tmp_path / f"{name}.txt").write_bytes(kept.tobytes())
+        samestep.prepare([file], tmp_path / name, tokenizer="bytes", shard_tokens=100_000, val_tokens=0)
+
+    url = bucket.upload(tmp_path / "new", "web")
+    assert corpus(url).fingerprint == corpus(tmp_path / "new").fingerprint
+    assert bucket.proxy.requests.count(("GET", f"/{bucket.name}/web/train_000001.npy")) <= 3
+
+    shutil.rmtree(tmp_path / "cache")
+    bucket.upload(tmp_path / "old/train_000001.npy", "web/train_000001.npy")
+    with pytest.raises(InputError, match=f"^{url}/train_000001.npy: its tokens are not those"):
+        corpus(url)
+
+
 @pytest.mark.parametrize("blocks", [0, 2])
 def test_the_cache_keeps_its_bound_when_that_is_lowered(blocks, bucket, shards, cache, monkeypatch):
     url, expected = bucket.upload(shards, "web"), first_rows(corpus(shards))
