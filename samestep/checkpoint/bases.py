@@ -5,17 +5,20 @@ The parent trains on and rotates its checkpoints, so the weights are kept in sam
 
 import os
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from samestep.checkpoint.export import choose_checkpoints, export_once, found_again, kept_models
+from samestep.checkpoint.mirror_folder import MirrorFolder
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.config import Recipe
+from samestep.config import Recipe, load_recipe
 from samestep.console import is_main_process, say
 from samestep.data.locking import make_once
 from samestep.data.model_folders import is_checkpoint, is_finished, run_of
+from samestep.data.storage import StorageError
 from samestep.errors import prefixed
 from samestep.files import user_path
 from samestep.model.pretrained import Pretrained
@@ -47,11 +50,21 @@ def base_folder(recipe: Recipe, *, trust_remote_code: bool = False) -> Path | No
 
 def _began_from(recipe: Recipe) -> dict[str, Any] | None:
     """The base model of the run, or of the one it forks, unless the recipe has come to name another."""
-    for name in [recipe.run_dir, *([recipe.fork.run] if recipe.fork else [])]:
-        run = RunFolder(user_path(name))
-        if run.record_file.is_file() and run.recipe().model.pretrained == recipe.model.pretrained:
-            return run.record()["identity"]["base_model"]
+    for record in _records(recipe):
+        if load_recipe(record["recipe"]).model.pretrained == recipe.model.pretrained:
+            return record["identity"]["base_model"]
     return None
+
+
+def _records(recipe: Recipe) -> Iterator[dict[str, Any]]:
+    """The run's own `run.json`, which a new disk has yet to fetch, and then its parent's."""
+    if (run := RunFolder(user_path(recipe.run_dir))).record_file.is_file():
+        yield run.record()
+    elif recipe.checkpoint.mirror:
+        with suppress(StorageError):  # the mirror's own check refuses the run, and says why
+            yield MirrorFolder(recipe.checkpoint.mirror).record()
+    if recipe.fork and (parent := RunFolder(user_path(recipe.fork.run))).record_file.is_file():
+        yield parent.record()
 
 
 def _linked(model: Path) -> Path:

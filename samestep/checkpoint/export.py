@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.checkpoint.merging import write_adapter, write_weights
+from samestep.checkpoint.mirror import with_mirrored
 from samestep.checkpoint.reading import INDEX, STOCK, Checkpoint, Damaged, checkpoint_folders
 from samestep.checkpoint.run_folder import RunFolder, open_run
 from samestep.checkpoint.stock import make_portable
@@ -52,15 +53,21 @@ def export(
     place, folder = user_path(run), user_path(out, "--out")
     require_vacant(folder, "--out")
     moved_to = None if base is None else os.fspath(base)
-    checkpoints = choose_checkpoints(place, step, average)
-    _write(checkpoints, folder.resolve(), moved_to, dtype, trust_remote_code)
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoints = choose_checkpoints(place, step, average, Path(scratch))
+        _write(checkpoints, folder.resolve(), moved_to, dtype, trust_remote_code)
     if average > 1:
         say(f"Averaged the checkpoints of steps {_steps(checkpoints)}")
     return folder
 
 
-def choose_checkpoints(place: Path, step: int | None = None, count: int = 1) -> list[Checkpoint]:
-    """The last `count` whole ones up to `step`, the newest first. `place` is a run, or one checkpoint."""
+def choose_checkpoints(
+    place: Path, step: int | None = None, count: int = 1, scratch: Path | None = None
+) -> list[Checkpoint]:
+    """The last `count` whole ones up to `step`, the newest first. `place` is a run, or one checkpoint.
+
+    Given `scratch`, those that only the run's mirror has are fetched into it.
+    """
     if (place / INDEX).is_file():
         checkpoint = Checkpoint.open(_whole(place))
         if step not in (None, own := _step(checkpoint)):
@@ -72,8 +79,9 @@ def choose_checkpoints(place: Path, step: int | None = None, count: int = 1) -> 
         return [checkpoint]
 
     run = open_run(place)
-    last = Checkpoint.open(newest_checkpoint(run, step))
-    earlier = [folder for at, folder in checkpoint_folders(run.checkpoints).items() if at < _step(last)]
+    folders = with_mirrored(run, scratch, step, count) if scratch else checkpoint_folders(run.checkpoints)
+    last = Checkpoint.open(_newest(run, folders, step))
+    earlier = [folder for at, folder in folders.items() if at < _step(last)]
     chosen = [last, *map(Checkpoint.open, islice(_whole_ones(earlier), count - 1))]
     if len(chosen) < count:
         raise InputError(
@@ -86,7 +94,10 @@ def choose_checkpoints(place: Path, step: int | None = None, count: int = 1) -> 
 
 def newest_checkpoint(run: RunFolder, step: int | None = None) -> Path:
     """The newest whole checkpoint, or the one at `step`."""
-    folders = checkpoint_folders(run.checkpoints)
+    return _newest(run, checkpoint_folders(run.checkpoints), step)
+
+
+def _newest(run: RunFolder, folders: dict[int, Path], step: int | None) -> Path:
     if step is not None and step not in folders:
         kept = ", ".join(map(str, sorted(folders))) or "none"
         raise InputError(f"{run.path} has no checkpoint at step {step}. It has: {kept}.")
@@ -129,8 +140,13 @@ def found_again(known: dict[str, Any], name: str, *, trust_remote_code: bool) ->
     run = run_of(place := user_path(name))
     for folder in checkpoint_folders(RunFolder(run).checkpoints).values() if run else [place]:
         with suppress(Damaged):
-            if (checkpoint := Checkpoint.open(folder)).index["xxh3"] == key and not checkpoint.damage():
-                return export_once(checkpoint, trust_remote_code=trust_remote_code)
+            checkpoint = Checkpoint.open(folder)
+            # A run's model/ is the export of a checkpoint that it ended at, until it is trained longer.
+            may_be_it = key == RunFolder(place).model.name and _step(checkpoint) == checkpoint.state["steps"]
+            if (may_be_it or checkpoint.index["xxh3"] == key) and not checkpoint.damage():
+                made = export_once(checkpoint, trust_remote_code=trust_remote_code)
+                if Pretrained(str(made), None).fingerprint == known["fingerprint"]:
+                    return made
     return None
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint.mirror_folder import KEY, RECORDS, Catalog, MirrorFolder, digest_of, step_of
+from samestep.checkpoint.mirror_folder import KEY, RECORDS, Catalog, Listed, MirrorFolder, digest_of, step_of
 from samestep.checkpoint.reading import Checkpoint, Damaged, checkpoint_folders, folder_name
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.console import say, warn
@@ -19,6 +19,7 @@ from samestep.data.storage import Missing, StorageError, Unreachable
 from samestep.errors import InputError, first_line
 from samestep.files import remove, write_json
 
+_ABANDONED = ".mirror-abandoned.json"
 _SECONDS_BETWEEN_TRIES = 30
 _CLOSING_SECONDS = 3600
 _HURRIED_SECONDS = 20  # a launcher kills the run 30 s after a signal
@@ -38,7 +39,6 @@ class Mirror:
     def __init__(self, url: str, run: RunFolder) -> None:
         self._url, self._run, self._remote = url, run, MirrorFolder(url)
         self._scratch = run.path / ".mirror"
-        self._abandoned_file = run.path / ".mirror-abandoned.json"
 
         self._changed = threading.Condition()
         self._seen: dict[str, int] = {}  # the step of each checkpoint that the run folder has held
@@ -70,8 +70,7 @@ class Mirror:
         Call it under the run folder's lock, before the run looks at the folder.
         """
         remove(self._scratch)
-        with suppress(FileNotFoundError):
-            self._abandoned = set(json.loads(self._abandoned_file.read_bytes()))
+        self._abandoned = _abandoned_in(self._run)
 
         fetched = None
         try:
@@ -225,7 +224,7 @@ class Mirror:
         if new := set(digests) - self._abandoned:
             self._abandoned = self._abandoned | new
             with suppress(OSError):
-                write_json(self._abandoned_file, sorted(self._abandoned))
+                write_json(self._run.path / _ABANDONED, sorted(self._abandoned))
 
     def _wake(self) -> None:
         self._is_due = True
@@ -327,6 +326,37 @@ class Mirror:
         return InputError(f"{KEY}: {self._url} holds another run. Give each run a mirror of its own.{advice}")
 
 
+def with_mirrored(run: RunFolder, scratch: Path, step: int | None, count: int = 1) -> dict[int, Path]:
+    """A run's checkpoints by step, the newest first. After a move to a new disk, it lacks the older ones.
+
+    Those of the last `count` up to `step` that only its mirror has are fetched into `scratch`.
+    """
+    held = checkpoint_folders(run.checkpoints)
+    if not held or not run.record_file.is_file() or (count == 1 and step in (None, *held)):
+        return held
+    if not (url := run.recipe().checkpoint.mirror):
+        return held
+
+    try:
+        catalog = (remote := MirrorFolder(url)).stored_catalog().without(_abandoned_in(run))
+        listed = catalog.checkpoints if catalog.run_id == run.record()["run_id"] else {}
+        last = max(held) if step is None else step
+        known = sorted((at for at in {*held, *listed} if at <= min(last, max(held))), reverse=True)
+        for at in known[:count] if last in known else []:
+            if at not in held:
+                say(f"Fetching step {at} from {url}.")
+                held[at] = remote.download(listed[at], scratch / folder_name(at)).path
+    except InputError as error:
+        warn(f"{run.path} may have more checkpoints in its mirror, which was not read: {error}")
+    return dict(sorted(held.items(), reverse=True))
+
+
+def _abandoned_in(run: RunFolder) -> set[str]:
+    with suppress(FileNotFoundError):
+        return set(json.loads((run.path / _ABANDONED).read_bytes()))
+    return set()
+
+
 def _needed_steps(checkpoint: Checkpoint) -> set[int]:
     """Of the other checkpoints that a run which resumes from this one may turn to."""
     progress = checkpoint.state["progress"]
@@ -334,11 +364,11 @@ def _needed_steps(checkpoint: Checkpoint) -> set[int]:
     return {step for step in named if step is not None and step != progress["step"]}
 
 
-def _kept_steps(newest: Checkpoint, steps: Iterable[int]) -> set[int]:
+def _kept_steps(newest: Checkpoint, steps: dict[int, Listed]) -> set[int]:
     """By the recipe, since a new disk lacks checkpoints that were never rotated away."""
     settings, ordered = newest.state["recipe"]["checkpoint"], sorted(steps, reverse=True)
     every = settings.get("keep_every")
-    milestones = [step for step in ordered if every and step % every == 0]
+    milestones = [step for step in ordered if steps[step].milestone or (every and step % every == 0)]
     return {*ordered[: settings["keep"] or None], *milestones, *_needed_steps(newest)}
 
 

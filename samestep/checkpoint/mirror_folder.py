@@ -9,7 +9,6 @@ before those that it drops are deleted. A checkpoint is known by its index's che
 which a rollback uses again.
 """
 
-import json
 import tempfile
 from multiprocessing.pool import ThreadPool  # an executor's threads would hold up the process's exit
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from samestep.checkpoint.reading import INDEX, Checkpoint, Damaged, folder_name
-from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.run_folder import RunFolder, parse_record
 from samestep.config.urls import MIRROR_SCHEMES, require_usable_url
 from samestep.data.storage import Missing, StorageError, Store
 from samestep.errors import InputError
@@ -35,6 +34,7 @@ _FILES_AT_ONCE = 4
 class Listed(BaseModel):
     folder: Annotated[str, Field(pattern=r"^step-\d+(-[0-9a-f]+)?$")]
     xxh3: str
+    milestone: bool = False
 
 
 class Catalog(BaseModel):
@@ -58,12 +58,17 @@ class MirrorFolder:
         there, here = Path(self._store.root).resolve(), folder.resolve()
         return self._store.is_local and (there.is_relative_to(here) or here.is_relative_to(there))
 
-    def catalog(self) -> Catalog:
-        """As it is now. An empty place becomes a mirror, and one with a run's own files is refused."""
+    def stored_catalog(self) -> Catalog:
+        """Writes nothing, and raises `Missing` for a place that is no mirror."""
         try:
             return Catalog.model_validate_json(self._store.read(self._at(CATALOG)))
         except ValidationError:
             raise InputError(f"{KEY}: {self._url}/{CATALOG} is damaged, or needs a newer samestep.") from None
+
+    def catalog(self) -> Catalog:
+        """As it is now. An empty place becomes a mirror, and one with a run's own files is refused."""
+        try:
+            return self.stored_catalog()
         except Missing:
             if any(self._store.find(self._at(name)) for name in [*RECORDS, _CHECKPOINTS]):
                 raise InputError(
@@ -78,7 +83,8 @@ class MirrorFolder:
             self._send(file, CATALOG)
 
     def record(self) -> dict[str, Any]:
-        return json.loads(self._store.read(self._at(_NAMES.record_file.name)))
+        name = _NAMES.record_file.name
+        return parse_record(self._store.read(self._at(name)), f"{KEY}: {self._url}/{name}")
 
     def upload_records(self, folder: Path) -> None:
         for name in RECORDS:
@@ -109,7 +115,7 @@ class MirrorFolder:
             pool.map(send, checkpoint.index["files"], chunksize=1)
         send(INDEX)
 
-        catalog.checkpoints[step] = Listed(folder=folder, xxh3=digest)
+        catalog.checkpoints[step] = Listed(folder=folder, xxh3=digest, milestone=is_milestone(checkpoint))
         catalog.abandoned.discard(digest)
         if listed:
             catalog.abandoned.add(listed.xxh3)
@@ -154,3 +160,9 @@ def digest_of(checkpoint: Checkpoint) -> str:
 
 def step_of(checkpoint: Checkpoint) -> int:
     return checkpoint.state["progress"]["step"]
+
+
+def is_milestone(checkpoint: Checkpoint) -> bool:
+    """By the `keep_every` that it was written under, which a resume may change or leave out."""
+    every, step = checkpoint.state["recipe"]["checkpoint"].get("keep_every"), step_of(checkpoint)
+    return bool(every and step and step % every == 0)

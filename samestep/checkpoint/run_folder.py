@@ -31,12 +31,12 @@ Line = dict[str, Any]
 class _RunRecord(dict[str, Any]):
     """Each command needs other keys, so one that is missing is refused only when it is asked for."""
 
-    def __init__(self, values: dict[str, Any], path: Path) -> None:
+    def __init__(self, values: dict[str, Any], name: str) -> None:
         super().__init__(values)
-        self._path = path
+        self._name = name
 
     def __missing__(self, key: str) -> NoReturn:
-        raise InputError(f"{self._path}: damaged, with no `{key}`.")
+        raise InputError(f"{self._name}: damaged, with no `{key}`.")
 
 
 @dataclass(frozen=True)
@@ -70,21 +70,9 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """The contents of `run.json`."""
         try:
-            record = json.loads(self.record_file.read_bytes())
-            version = int(record["format_version"])
+            return parse_record(self.record_file.read_bytes(), str(self.record_file))
         except OSError as error:
             raise InputError(f"{self.record_file}: {error.strerror}.") from None
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            raise InputError(f"{self.record_file}: damaged, or not written by samestep.") from None
-        if version > FORMAT_VERSION:
-            raise InputError(f"{self.record_file}: format {version} needs a newer samestep. Upgrade it.")
-        if key := next(
-            (key for key in _KINDS if key in record and type(record[key]) is not _KINDS[key]), None
-        ):
-            raise InputError(f"{self.record_file}: damaged, with no valid `{key}`.")
-        if "identity" in record:
-            record["identity"] = _RunRecord(record["identity"], self.record_file)
-        return _RunRecord(record, self.record_file)
 
     def recipe(self) -> Recipe:
         recipe = load_recipe(self.record()["recipe"])
@@ -101,6 +89,22 @@ class RunFolder:
 
     def samples(self) -> list[dict[str, Any]]:
         return list(read_lines(self.samples_file))
+
+
+def parse_record(content: bytes, name: str) -> dict[str, Any]:
+    """A `run.json`, which errors call `name`."""
+    try:
+        record = json.loads(content)
+        version = int(record["format_version"])
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        raise InputError(f"{name}: damaged, or not written by samestep.") from None
+    if version > FORMAT_VERSION:
+        raise InputError(f"{name}: format {version} needs a newer samestep. Upgrade it.")
+    if key := next((key for key in _KINDS if key in record and type(record[key]) is not _KINDS[key]), None):
+        raise InputError(f"{name}: damaged, with no valid `{key}`.")
+    if "identity" in record:
+        record["identity"] = _RunRecord(record["identity"], name)
+    return _RunRecord(record, name)
 
 
 def open_run(path: str | os.PathLike[str]) -> RunFolder:

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from peft import PeftModel
@@ -22,7 +24,8 @@ def mean_of(run, *steps):
 
 
 def test_the_mean_is_of_the_last_whole_checkpoints(tmp_path, text, capfd):
-    train(tiny_recipe(run := tmp_path / "run", text, **EVERY_STEP))
+    mirror = str(tmp_path / "mirror")
+    train(tiny_recipe(run := tmp_path / "run", text, **EVERY_STEP, checkpoint__mirror=mirror))
     assert main(["export", str(run), "--out", str(tmp_path / "last"), "--average", "3"]) == 0
     torch.testing.assert_close(load_file(tmp_path / "last/model.safetensors"), mean_of(run, 2, 3, 4))
     assert "steps 2, 3, 4" in capfd.readouterr().err
@@ -36,6 +39,12 @@ def test_the_mean_is_of_the_last_whole_checkpoints(tmp_path, text, capfd):
     with pytest.raises(InputError, match="1 or more, not 0"):
         export(run, tmp_path / "out", average=0)
     assert not (tmp_path / "out").exists()
+
+    for step in (2, 3):  # as on a new disk
+        shutil.rmtree(run / f"checkpoints/step-0000000{step}")
+    torch.testing.assert_close(
+        weights(run, "fetched", average=3), load_file(tmp_path / "last/model.safetensors"), rtol=0, atol=0
+    )
 
 
 def test_under_lora_it_is_the_mean_of_the_merged_weights_and_the_adapter_gives_it(tmp_path, text):

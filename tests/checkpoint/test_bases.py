@@ -52,3 +52,17 @@ def test_without_the_cache_they_are_made_again_or_missed(tmp_path, text, parent)
         train(recipe, {"train.steps": 3})
     with pytest.raises(InputError, match="--base"):
         export(tmp_path / "run", tmp_path / "out")
+
+
+@pytest.mark.parametrize("stop", [1, None])
+def test_a_new_disk_finds_them_through_the_mirror(tmp_path, text, parent, stop):
+    train(parent, {"train.stop_at_step": stop})
+    train(tuning(tmp_path / "expected", export(tmp_path / "parent", tmp_path / "copy"), text))
+    mirrored = {"checkpoint.mirror": str(tmp_path / "mirror")}
+    train(recipe := tuning(tmp_path / "run", tmp_path / "parent", text), mirrored | {"train.stop_at_step": 1})
+
+    train(parent, {"train.steps": 3, "checkpoint.keep": 3})
+    for lost in ("run", "cache"):
+        shutil.rmtree(tmp_path / lost)
+    train(recipe, mirrored)
+    assert_same_run(tmp_path / "run", tmp_path / "expected", tolerance=0)

@@ -127,6 +127,42 @@ def test_it_follows_rotation_and_brings_back_what_the_newest_needs(machine, url)
     assert machine().held.keys() == {1, 3, 5}
 
 
+def test_a_milestone_outlasts_a_change_of_keep_every(machine, url):
+    machine().save(2, keep=1, keep_every=2).end()
+    machine().save(3, keep=1).delete(2).end()
+    machine().save(5, keep=1).delete(3).end()
+    assert mirrored(url) == [folder_name(2), folder_name(5)]
+
+
+def test_older_checkpoints_are_fetched_when_they_are_asked_for(machine, url, tmp_path):
+    first = machine()
+    for step in (1, 2, 3, 4):
+        first.save(step, keep=4)
+    first.end()
+    run = machine().run
+    record = run.record() | {"recipe": {"checkpoint": {"mirror": url}}}
+    run.record_file.write_text(json.dumps(record))
+
+    def steps(step, count=1):
+        return list(mirroring.with_mirrored(run, tmp_path / "scratch", step, count))
+
+    assert [steps(None), steps(2), steps(None, 2), steps(2, 3), steps(9, 2)] == [
+        [4], [4, 2], [4, 3], [4, 2, 1], [4],
+    ]  # fmt: skip
+    name = folder_name(2)
+    assert files_of(tmp_path / "scratch" / name) == files_of(first.run.checkpoints / name)
+
+    run.record_file.write_text(json.dumps(record | {"run_id": "another"}))
+    assert steps(2) == [4]
+
+
+def test_a_damaged_record_in_the_mirror_is_named(machine, url):
+    machine().save(1).end()
+    Path(url, "run.json").write_text("{")
+    with pytest.raises(InputError, match=f"{url}/run.json: damaged"):
+        machine()
+
+
 def test_milestones_that_a_new_disk_lacks_stay_in_the_mirror(machine, url):
     machine().save(10, keep_every=10).save(11, keep_every=10).save(12, keep_every=10).end()
     machine().save(13, keep_every=10).end()
