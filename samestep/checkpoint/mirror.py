@@ -52,9 +52,7 @@ class Mirror:
 
         An empty run folder has no id to go by. Then `is_this_run` judges the mirror's `run.json`.
         """
-        if self._remote.overlaps(self._run.path):
-            raise InputError(f"{KEY}: {self._url} overlaps run_dir. Choose a folder on another disk.")
-
+        self._remote.require_apart(self._run.path)
         try:
             would_take_over = self._catalog().checkpoints and not self._run_id()
             if would_take_over and not is_this_run(self._remote.record()):

@@ -54,9 +54,10 @@ class MirrorFolder:
         self._url, self._store = url, Store(url, KEY)
         self.is_closed = False  # then nothing more is written, since another job may have the run
 
-    def overlaps(self, folder: Path) -> bool:
-        there, here = Path(self._store.root).resolve(), folder.resolve()
-        return self._store.is_local and (there.is_relative_to(here) or here.is_relative_to(there))
+    def require_apart(self, run_dir: Path) -> None:
+        there, here = Path(self._store.root).resolve(), run_dir.resolve()
+        if self._store.is_local and (there.is_relative_to(here) or here.is_relative_to(there)):
+            raise InputError(f"{KEY}: {self._url} overlaps run_dir. Choose a folder on another disk.")
 
     def stored_catalog(self) -> Catalog:
         """Writes nothing, and raises `Missing` for a place that is no mirror."""

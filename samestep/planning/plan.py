@@ -6,17 +6,23 @@ from typing import Any
 
 import torch
 
+from samestep.checkpoint.mirror_folder import MirrorFolder
+from samestep.checkpoint.reading import Checkpoint, checkpoint_folders
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.tensor_files import stored_dtype
 from samestep.config import Overrides, RecipeLike, load_recipe
 from samestep.console import counted, warn
 from samestep.data.phases import Phase
+from samestep.errors import InputError, prefixed
 from samestep.evaluation.own import Evals
+from samestep.files import user_path
 from samestep.model.anatomy import count_parameters, count_trained, stored_tensors
 from samestep.objectives.base import Objective
 from samestep.optim.optimizer import OptimizerFactory
 from samestep.parallel.memory import GIB, capacity_of
 from samestep.planning.hardware import fake_launch
 from samestep.publishing.uploader import FREE_BYTES, is_foreseeable, storage, warn_if_unmet
+from samestep.training.identity import changes_since, require_own_repository
 from samestep.training.job import Job, open_job
 from samestep.training.summary import aligned, summarise
 from samestep.training.trainer import OnStep
@@ -95,6 +101,9 @@ def plan(
     chosen = load_recipe(recipe, overrides)
     launch = fake_launch(chosen, layout, gpus)
     job = open_job(chosen, launch, objective, optimizer, evals, on_step, trust_remote_code)
+    if chosen.checkpoint.mirror:
+        MirrorFolder(chosen.checkpoint.mirror).require_apart(user_path(chosen.run_dir))
+    _check_fork(job)
 
     if gpu_memory or (launch.device_type == "cuda" and not torch.cuda.is_available()):
         capacity = round((gpu_memory or ASSUMED_GPU_GIB) * GIB)
@@ -119,6 +128,30 @@ def plan(
         hub=_hub(job) if chosen.hub.repo_id else {},
         phases=phases,
     )
+
+
+def _check_fork(job: Job) -> None:
+    """Against the parent's checkpoint. A fork may be planned before its parent has got that far."""
+    recipe = job.recipe
+    if not (fork := recipe.fork) or checkpoint_folders(RunFolder(user_path(recipe.run_dir)).checkpoints):
+        return
+    folders = checkpoint_folders(RunFolder(user_path(fork.run)).checkpoints)
+    step = max(folders, default=None) if fork.step is None else fork.step
+    if step is not None and job.steps < step:
+        raise InputError(f"train.steps: {job.steps} is fewer than the {step} that the fork starts with.")
+    if step is None or step not in folders:
+        at = "" if step is None else f" at step {step}"
+        warn(f"fork: {fork.run} holds no checkpoint{at}, so the recipe is not checked against it.")
+        return
+
+    with prefixed(str(folders[step])):
+        parent = Checkpoint.open(folders[step]).state
+    require_own_repository(parent, recipe)
+    if (mirror := recipe.checkpoint.mirror) and mirror == load_recipe(parent["recipe"]).checkpoint.mirror:
+        raise InputError(f"checkpoint.mirror: {mirror} is the parent's. Give the fork a mirror of its own.")
+    if not job.spec.pretrained:  # a base model is known by its weights, which a plan does not read
+        now = {"identity": job.identity, "code": job.code, "steps": job.steps}
+        changes_since(parent, now, recipe, job.corpus.tokenizer)
 
 
 def _phase(job: Job, phase: Phase, capacity: int) -> dict[str, Any]:

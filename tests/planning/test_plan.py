@@ -75,3 +75,23 @@ def test_layers_dropped_at_random_are_refused_where_they_are_sharded(tmp_path, t
     for layout in ("fsdp", "zero2"):
         with pytest.raises(InputError, match=rf"model\.config\.layerdrop: .* {layout} cannot"):
             plan(recipe, layout=layout, gpus=2)
+
+
+def test_a_fork_and_a_mirror_that_training_would_refuse(tmp_path, text, capfd):
+    recipe = tiny_recipe(tmp_path / "parent", text, checkpoint__mirror=str(tmp_path / "mirror"))
+    train(recipe, {"train.stop_at_step": 2})
+    fork = {"run_dir": str(tmp_path / "fork"), "fork.run": recipe.run_dir, "checkpoint.mirror": None}
+    assert plan(recipe, fork | {"optim.lr": 0.1, "train.steps": 9}).steps == 9
+
+    for key, value in [
+        ("seed", 5),
+        ("train.steps", 1),
+        ("checkpoint.mirror", recipe.checkpoint.mirror),
+        ("checkpoint.mirror", str(tmp_path / "fork/mirror")),
+    ]:
+        with pytest.raises(InputError, match=f"^{key}: "):
+            plan(recipe, fork | {key: value})
+
+    plan(recipe, fork | {"fork.step": 3})
+    assert "holds no checkpoint at step 3" in capfd.readouterr().err
+    assert not (tmp_path / "fork").exists()
