@@ -15,7 +15,8 @@ GROWTH_INTERVAL = 1000
 
 def squared_norm(pieces: Sequence[Piece], unit: float) -> Tensor:
     """This process's part of it. The gradients are `unit` times too large."""
-    gradients = _gradients([piece for piece in pieces if piece.owned])
+    # The order of the sum decides its last bit, and so every later number of a released recipe.
+    gradients = sorted(_gradients([piece for piece in pieces if piece.owned]), key=Tensor.numel, reverse=True)
     return (torch.stack(foreach_norm(gradients)) / unit).square().sum() if gradients else torch.zeros(())
 
 

@@ -72,6 +72,13 @@ class Optimizer:
         }
         return pack(states, piece.weight, self._counters)
 
+    def shared_entries(self) -> Iterator[tuple[tuple[str, Any], Any]]:
+        """All that it keeps outside a parameter's `state`, each with its holder and key."""
+        for holder, entries in self._holders():
+            for key, value in entries.items():
+                if not isinstance(key, Tensor) and key not in ("lr", "params", "param_groups", "state"):
+                    yield (holder, key), value
+
     def shared_state(self) -> Packed:
         """What belongs to no parameter, and has changed: so a resumed run can have other settings."""
         changed = {
@@ -120,11 +127,9 @@ class Optimizer:
                 yield f"{number} group {index + 1} of {len(one.param_groups)}", group
 
     def _shared(self) -> Iterator[tuple[tuple[str, Any], Any, Packed]]:
-        for holder, entries in self._holders():
-            for key, value in entries.items():
-                if not isinstance(key, Tensor) and key not in ("lr", "params", "param_groups", "state"):
-                    with suppress(Unpackable):  # if it matters, the trial of resuming shows it
-                        yield (holder, key), value, pack(value)
+        for place, value in self.shared_entries():
+            with suppress(Unpackable):  # if it matters, the trial has refused it
+                yield place, value, pack(value)
 
     def _has_changed(self, place: tuple[str, Any], packed: Packed) -> bool:
         return bool(packed.tensors) or place not in self._as_made or packed.tree != self._as_made[place]

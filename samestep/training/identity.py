@@ -63,7 +63,7 @@ def code_of(
 ) -> dict[str, Any]:
     """The classes of the caller's code, and those of their settings that are plain values."""
     code: dict[str, Any] = {"evals": sorted(evals) or None, "model": spec.code_fingerprint}
-    if objective:
+    if objective is not None:
         code |= {"objective": type(objective).__name__, **_plain("objective", vars(objective))}
     if rule.own:
         code |= {"optimizer": rule.name, **_plain("optimizer", rule.settings)}

@@ -1,6 +1,5 @@
 """A recipe and the caller's code, opened and checked: all that can be refused before the processes meet."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,7 +24,8 @@ from samestep.model.opening import open_base, open_spec
 from samestep.model.scorer import Scorer
 from samestep.model.spec import ModelSpec
 from samestep.objectives import choose_objective
-from samestep.objectives.base import Objective, require_sum
+from samestep.objectives.base import Objective
+from samestep.objectives.trial import try_objective
 from samestep.optim.optimizer import OptimizerFactory
 from samestep.optim.rules import UpdateRule, choose_rule
 from samestep.parallel.launch import Launch
@@ -35,6 +35,7 @@ from samestep.training.experts import require_routing_bias
 from samestep.training.fast_paths import FastPaths, choose_fast_paths
 from samestep.training.identity import code_of, identity_of
 from samestep.training.metrics import finite, require_free_names
+from samestep.training.stops import OnStep
 from samestep.training.trackers import check_trackers
 
 _NOTABLE = 1.1  # times the length that was asked for
@@ -52,7 +53,7 @@ class Job:
     fast_paths: FastPaths
     evaluator: Evaluator
     evals: Evals
-    on_step: Callable[[dict[str, Any]], object] | None
+    on_step: OnStep | None
     code: dict[str, Any]  # what a run records of the caller's
 
     @property
@@ -91,7 +92,7 @@ def open_job(
     objective: Objective | None = None,
     optimizer: OptimizerFactory | None = None,
     evals: Evals | None = None,
-    on_step: Callable[[dict[str, Any]], object] | None = None,
+    on_step: OnStep | None = None,
     trust_remote_code: bool = False,
 ) -> Job:
     """Prepares data if need be, so no process group may be waiting. No weights are read yet."""
@@ -117,9 +118,9 @@ def open_job(
     rule = choose_rule(spec.meta_model, recipe.optim, optimizer, cpu if launch.offload else device)
     launch.require_reach(rule.reach, rule.name)
     logged = []
-    if objective:
+    if objective is not None or evals:  # the built-in one's sums have names too
         rows = corpus.train.read(np.arange(min(recipe.rows_per_step, _TRIED_ROWS)))
-        logged = require_sum(objective, rows, device, packed=corpus.packed)
+        logged = try_objective(chosen, rows, device, packed=corpus.packed)
     require_free_names({"objective": logged, "evals": list(evals or {})})
 
     paths = choose_fast_paths(spec, launch, rule, phases.tokens_after(steps))
@@ -127,6 +128,8 @@ def open_job(
     evaluator = Evaluator(recipe, corpus, context_of(spec.config) if base else recipe.data.seq_len)
     if len(phases) == 1:
         _warn_if_rounded_up(recipe, steps, phases.epochs_after(steps))
+    if objective is not None and on_step:
+        on_step = _watching(on_step, objective)
     return Job(recipe, launch, phases, spec, chosen, rule, paths, evaluator, evals or {}, on_step, code)
 
 
@@ -137,6 +140,28 @@ def _require_functions(optimizer: object, evals: object, on_step: object) -> Non
     for name, function in {"optimizer": optimizer or bool, "on_step": on_step or bool, **named}.items():
         if not callable(function):
             raise InputError(f"{name}: should be a function, not a {type(function).__name__}.")
+
+
+def _watching(on_step: OnStep, objective: Objective) -> OnStep:
+    """Annealing a loss from `on_step` is tempting, but only the main process calls it."""
+    told: set[str] = set()
+
+    def watched(line: dict[str, Any]) -> object:
+        before, answer = dict(vars(objective)), on_step(line)
+        for key, value in vars(objective).items():
+            if (
+                isinstance(value, int | float | str)
+                and repr(value) != repr(before.get(key))
+                and key not in told
+            ):
+                told.add(key)
+                warn(
+                    f"on_step changed the objective's `{key}`. Other processes and a resumed run do not see "
+                    "that, so they take other steps. Stop the run, and resume it with the other value."
+                )
+        return answer
+
+    return watched
 
 
 def _require_placeable(spec: ModelSpec, launch: Launch) -> None:

@@ -18,6 +18,8 @@ from samestep.parallel.launcher import Launcher
 from samestep.parallel.layout import Layout
 from samestep.parallel.world import World
 
+OnStep = Callable[[dict[str, Any]], object]
+
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
@@ -86,7 +88,7 @@ class Stops:
         if self._last_step is not None and step >= self._last_step:
             raise Stopped("train.stop_at_step")
 
-    def ask(self, on_step: Callable[[dict[str, Any]], object] | None, line: dict[str, Any]) -> None:
+    def ask(self, on_step: OnStep | None, line: dict[str, Any]) -> None:
         """Only true stops the run, not a number such as `write` returns."""
         if on_step and is_main_process():
             answer: Any = on_step(dict(line))

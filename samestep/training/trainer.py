@@ -1,7 +1,7 @@
 """The set-up and the loop. Every kind of training runs this, under every layout."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -37,12 +37,13 @@ from samestep.training.reporting import Reporter
 from samestep.training.resuming import Start, load_optimizer, load_weights, whole
 from samestep.training.run import Run
 from samestep.training.saving import Saver
-from samestep.training.stops import Stopped, Stops, explaining, stopping_without_data
+from samestep.training.stops import OnStep, Stopped, Stops, explaining, stopping_without_data
 from samestep.training.stream import StepRows, Stream
 from samestep.training.summary import announce
 from samestep.training.watchdog import Watchdog
 
-OnStep = Callable[[dict[str, Any]], object]
+# A sweep that draws its settings from torch would else draw the same after every run.
+_keeps_generator = torch.random.fork_rng(devices=[])
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Trainer:
     public. Raises `InputError` for what cannot be used.
     """
 
+    @_keeps_generator
     def __init__(
         self,
         recipe: RecipeLike = None,
@@ -116,6 +118,7 @@ class Trainer:
             announce(job, self.parallel, self.fast_paths)
         self._ready = True
 
+    @_keeps_generator
     def fit(self) -> TrainResult:
         """Train until the run's end or a stop, and save. Raises `TrainingError` if the run fails."""
         if not self._ready:

@@ -141,6 +141,14 @@ def test_a_class_that_cannot_take_the_same_step_is_refused(tmp_path, text, quirk
         train(plain(tmp_path, text, quirks))
 
 
+def test_checkpoints_cannot_go_to_the_hub_but_the_final_model_can(tmp_path, text, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "dummy")
+    recipe = plain(tmp_path, text, hub__repo_id="me/plain")
+    with pytest.raises(InputError, match=r"hub\.checkpoints: .* registered in Python"):
+        plan(recipe)  # it opens the job as `train` does, and never reaches a Hub
+    assert plan(recipe, {"hub.checkpoints": False}).steps == 2
+
+
 def test_the_example_learns(tmp_path, text, monkeypatch):
     words = [f"run_dir={tmp_path}/run", f"data.train={text}", "train.steps=12", "train.batch_tokens=256"]
     monkeypatch.setattr(sys, "argv", ["architecture.py", *words, "schedule.warmup_steps=1", "samples=null"])

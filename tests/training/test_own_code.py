@@ -1,6 +1,7 @@
 """A user's loss, optimizer and evaluations, on one process. tests/parallel has them on the other layouts."""
 
 import gc
+import itertools
 import weakref
 from functools import partial
 
@@ -133,6 +134,17 @@ class Noisy(torch.optim.SGD):
         super().step()
 
 
+class ByIndex(torch.optim.SGD):
+    """Each tensor's running norm, under its place among those that this process holds."""
+
+    def step(self):
+        norms = vars(self).setdefault("norms", {})
+        for index, weight in enumerate(p for group in self.param_groups for p in group["params"]):
+            norms[index] = 0.9 * norms.get(index, 0) + weight.grad.norm().item()
+            weight.grad /= norms[index]
+        super().step()
+
+
 SHARDED, PIPELINE = {"zero2", "fsdp"}, {"pipeline"}
 OPTIMIZERS = {
     "odd": (Odd, set()),
@@ -141,6 +153,7 @@ OPTIMIZERS = {
     "adafactor": (torch.optim.Adafactor, SHARDED),
     "muon": (Both, SHARDED),
     "normalised": (Normalised, SHARDED | PIPELINE),
+    "by-index": (ByIndex, SHARDED | PIPELINE),
     "noisy": (Noisy, SHARDED | PIPELINE),
 }
 
@@ -188,8 +201,35 @@ class Forgetful(torch.optim.SGD):
         super().step()
 
 
-def objective(loss):
-    return type("Mine", (Objective,), {"loss": lambda self, scores, batch: loss(scores.logprobs)})()
+class NormsById(torch.optim.SGD):
+    def step(self):
+        norms = vars(self).setdefault("norms", {})
+        for weight in (p for group in self.param_groups for p in group["params"]):
+            norms[id(weight)] = norms.get(id(weight), 0) + weight.grad.norm().item()
+            weight.grad /= norms[id(weight)]
+        super().step()
+
+
+def lookahead(groups, key):
+    """With slow weights that no step of a trial reads."""
+    made = torch.optim.SGD(groups)
+    made.slow = {key(p): p.detach().clone() for group in groups for p in group["params"]}
+    return made
+
+
+def objective(loss, **more):
+    return type("Mine", (Objective,), {"loss": lambda self, scores, batch: loss(scores.logprobs), **more})()
+
+
+def total(found):
+    return -found.sum(), {}
+
+
+def thinned(found):
+    return found * (torch.rand_like(found) > 0.3)
+
+
+CALLS, LEARNED = itertools.count(), torch.ones(1, requires_grad=True)
 
 
 @pytest.mark.parametrize(
@@ -217,6 +257,18 @@ def objective(loss):
         ({"optimizer": torch.optim.Muon}, "optimizer: fails on small tensors: ValueError"),
         ({"optimizer": lambda groups: torch.optim.SGD(groups[:1])}, "leaves out the vectors"),
         ({"optimizer": Forgetful}, "could not resume"),
+        ({"optimizer": NormsById}, "could not resume"),
+        ({"optimizer": partial(lookahead, key=id)}, "in `slow`.*could not resume"),
+        ({"optimizer": partial(lookahead, key=lambda p: p)}, "in `slow`.*could not resume"),
+        ({"objective": objective(lambda found: (thinned(found).mean(), {}))}, "loss is .* not a mean"),
+        ({"objective": objective(lambda found: total(found * next(CALLS)))}, "Keep no state"),
+        ({"objective": objective(lambda found: total(found * LEARNED))}, "nothing would train"),
+        ({"objective": objective(total, count=lambda _, batch: batch.targets.sum(1))}, "count has the shape"),
+        (
+            {"objective": objective(total, count=lambda _, batch: batch.targets.fill_(-100).numel())},
+            "writes into batch.targets",
+        ),
+        ({"overrides": ["objective.z_loss=0.1"], "evals": {"z_loss": len}}, "evals: 'z_loss' is taken"),
     ],
 )
 def test_code_that_cannot_be_trained_with_is_refused_before_anything_is_written(
@@ -247,6 +299,24 @@ def test_on_step_stops_the_run_which_resumes_only_with_its_code(tmp_path, text, 
     said = capsys.readouterr().err
     assert "optimizer.beta: 0.8 before, 0.5 now" in said
     assert 'evals: ["probe", "reply"] before, null now' in said
+
+
+def test_a_random_sum_resumes_to_the_bit_and_the_callers_generator_is_left_alone(tmp_path, text):
+    recipe = tiny_recipe(tmp_path / "run", text, train__steps=2, eval__tokens=0)
+    code, before = {"objective": objective(lambda found: total(thinned(found)))}, torch.get_rng_state()
+    for overrides in ({"train.stop_at_step": 1}, {}, {"run_dir": tmp_path / "whole"}):
+        train(recipe, overrides, **code)
+    assert_same_run(tmp_path / "run", tmp_path / "whole", 0)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_settings_that_would_not_take_effect_are_told(tmp_path, text, capsys):
+    recipe, loss = tiny_recipe(tmp_path, text, train__stop_at_step=1, eval__tokens=0), objective(total)
+    optimizer = partial(torch.optim.AdamW, lr=1e-5)
+    train(recipe, objective=loss, optimizer=optimizer, on_step=lambda line: setattr(loss, "at", line["step"]))
+    first, second = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    assert "lr=1e-05 has no effect" in first
+    assert "on_step changed the objective's `at`" in second
 
 
 def test_a_run_begun_without_code_is_not_resumed_with_some(tmp_path, text):
