@@ -22,7 +22,7 @@ from samestep.data.locking import locked
 from samestep.data.model_folders import run_of
 from samestep.data.tokenizers.stock import TO_TRUST
 from samestep.errors import InputError
-from samestep.files import cache_folder, replacing, require_vacant, user_path
+from samestep.files import cache_folder, remove, replacing, require_vacant, user_path
 from samestep.model.anatomy import stored_tensors
 from samestep.model.pretrained import Pretrained
 from samestep.model.remote_code import causal_class, open_config
@@ -53,9 +53,13 @@ def export(
     place, folder = user_path(run), user_path(out, "--out")
     require_vacant(folder, "--out")
     moved_to = None if base is None else os.fspath(base)
-    with tempfile.TemporaryDirectory() as scratch:
-        checkpoints = choose_checkpoints(place, step, average, Path(scratch))
-        _write(checkpoints, folder.resolve(), moved_to, dtype, trust_remote_code)
+    target = folder.resolve()
+    fetched = target.with_name(f".{target.name}.fetched")  # the system's temporary folder may lack the room
+    try:
+        checkpoints = choose_checkpoints(place, step, average, fetched)
+        _write(checkpoints, target, moved_to, dtype, trust_remote_code)
+    finally:
+        remove(fetched)
     if average > 1:
         say(f"Averaged the checkpoints of steps {_steps(checkpoints)}")
     return folder

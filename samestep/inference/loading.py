@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from samestep.checkpoint.export import stock_model
+from samestep.checkpoint.reading import checkpoint_folders
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.data.tokenizers import Tokenizer, load_tokenizer, trusting_tokenizers
 from samestep.errors import InputError, first_line
@@ -67,9 +68,18 @@ def load(
 
     scorer = LocalScorer(model, dtype)
     run = RunFolder(user_path(name))
-    if run.record_file.is_file() and not (recipe := run.recipe()).model.pretrained:
-        scorer.context = recipe.longest_seq_len  # as during the run: later positions were never trained
+    if run.record_file.is_file() and not run.recipe().model.pretrained:
+        scorer.context = _trained_context(run)
     return LoadedModel(model, found, scorer)
+
+
+def _trained_context(run: RunFolder) -> int:
+    """As during the run: the longest row of the phases that have begun. Later positions never trained."""
+    recipe = run.recipe()
+    if run.record().get("status") == "finished":
+        return recipe.longest_seq_len
+    step = max(checkpoint_folders(run.checkpoints), default=0)
+    return max([recipe.data.seq_len, *(p.data.seq_len or 0 for p in recipe.phases if p.start < step)])
 
 
 def _weights(name: str, stock: str, dtype: torch.dtype, trusted: bool) -> PreTrainedModel:

@@ -24,6 +24,7 @@ def test_a_finished_or_stopped_run_scores_and_writes_as_it_last_did_in_training(
           config: {n_layer: 1, n_embd: 16, n_head: 2, n_positions: 256, initializer_range: 0.3}
         data: {train: [train.txt], val: [val.txt], seq_len: 16}
         train: {steps: 3, batch_tokens: 256}
+        phases: [{start: 2, data: {seq_len: 32}}]
         eval: {every: 2, hellaswag: records.jsonl, hellaswag_convention: nanogpt}
         samples: {prompts: [The name], greedy: true, max_new_tokens: 24}
         """
