@@ -21,6 +21,7 @@ from samestep.model.custom import is_custom
 from samestep.model.inputs import Inputs
 from samestep.model.language_model import LanguageModel, StepLoss
 from samestep.model.stand_in import standing_in, zero
+from samestep.model.transform import PLAIN, Transform, tracing
 
 _ROW = 48
 _LONG_ROW = 256  # some layers wait for a whole block of tokens, such as DeepSeek V4's for 128
@@ -37,6 +38,8 @@ class Behaviour:
     streamlined: bool = False  # `streamline` leaves the loss as it is
     isolates: bool = False  # a packed row gives each example the loss that it has alone
     minds_padding: bool = False  # tokens after an example change its loss, as by breaking a top-k's ties
+    # From the head's output to the logits; None for full logits. Else the real model is traced too.
+    transform: Transform | None = PLAIN
     # Asked only for `zero_output_projections`, whose zeros hide a leak from a check of the run's own weights.
     causal: bool = False
     starts_as_identity: bool = False
@@ -78,13 +81,15 @@ def _observe(model: PreTrainedModel, recipe: Recipe) -> Behaviour:
 
     stored = model.state_dict().keys() if custom else ()
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if name in stored}
-    if idle := _unreached(model.train(), ids[:, :_ROW]):
+    with tracing(model) as in_training:
+        idle = _unreached(model.train(), ids[:, :_ROW])
+    if idle:
         idle &= _unreached(model, ids)
     changed = tuple(name for name, was in buffers.items() if not torch.equal(model.get_buffer(name), was))
 
     with torch.no_grad(), attention_for_any_length():
         has_own_loss = custom and _has_own_loss(model, ids[:, :_ROW])
-        found = _compare(model.eval(), recipe, ids[:, :_ROW], targets[:, :_ROW])
+        found = _compare(model.eval(), recipe, ids[:, :_ROW], targets[:, :_ROW], in_training.transform)
     return replace(found, idle=idle, changed_buffers=changed, has_own_loss=has_own_loss)
 
 
@@ -101,22 +106,32 @@ def _has_own_loss(model: PreTrainedModel, ids: Tensor) -> bool:
     return own is not None and not any(torch.allclose(own.float(), loss) for loss in plain)
 
 
-def _compare(model: PreTrainedModel, recipe: Recipe, ids: Tensor, targets: Tensor) -> Behaviour:
+def _compare(
+    model: PreTrainedModel, recipe: Recipe, ids: Tensor, targets: Tensor, in_training: Transform | None
+) -> Behaviour:
     """The stock model's losses come first, since it is changed afterwards."""
     first = ids.shape[1] // 4 + 1
     sizes = [size for size in (first, ids.shape[1] - first) if size]
     packed = recipe.data.packed
 
-    whole = _stock_losses(model, ids, targets)
+    with tracing(model) as trace:
+        whole = _stock_losses(model, ids, targets)
     examples = zip(ids.split(sizes, 1), targets.split(sizes, 1), strict=True)
     alone = [_stock_losses(model, *example) for example in examples if packed]
 
     language_model = LanguageModel(model, torch.float32, aux_weight=aux_loss_weight(model.config))
+    language_model.traced = True
+    if trace.transform and trace.transform == in_training:
+        language_model.transform = trace.transform
+        if not _gives(language_model, Inputs.of(ids, targets), whole):
+            language_model.transform = None
+
+    found = Behaviour(transform=language_model.transform)
     streamline(model)
     if not _gives(language_model, Inputs.of(ids, targets), whole):
-        return Behaviour(minds_padding=True)
+        return replace(found, minds_padding=True)
 
-    found = Behaviour(streamlined=True)
+    found = replace(found, streamlined=True)
     if packed:
         positions = torch.cat([torch.arange(size) for size in sizes])[None]
         if _gives(language_model, Inputs.of(ids, targets, positions), torch.cat(alone, 1)):

@@ -55,6 +55,7 @@ class ModelBuilder:
             pads=compute.in_lockstep or not spec.behaviour.minds_padding,
             aux_weight=aux_loss_weight(spec.config),
             routing=self.routing,
+            full_logits=spec.behaviour.transform is None,
         )
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
 

@@ -41,11 +41,11 @@ def compile_head_step(settings: Train) -> Step:
     """One kernel serves chunks of any length. A CUDA graph would copy the logits."""
     compiled = torch.compile(eager_step, dynamic=False, options=_options(settings, cuda_graphs=False))
 
-    def step(logits: Tensor, targets: Tensor, vocabulary: int, scale: Tensor) -> tuple[Tensor, Tensor]:
-        for tensor in (logits, targets):
+    def step(outputs: Tensor, targets: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+        for tensor in (outputs, targets):
             mark_length_dynamic(tensor)
         with dynamo_settings():
-            return compiled(logits, targets, vocabulary, scale)
+            return compiled(outputs, targets, *settings)
 
     return step
 

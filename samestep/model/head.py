@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from samestep.model.transform import PLAIN, Transform
+
 # Logits in a chunk. A CPU wants them near its cache; a GPU wants large matmuls.
 CHUNK_LOGITS = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 28}
 LEAST_CHUNK_TOKENS = 128
@@ -24,19 +26,24 @@ VOCABULARY_MULTIPLE = 128
 _LOG2_E = math.log2(math.e)
 # Far below what a sum in fp32 can feel, and above the denormal numbers on which a CPU crawls.
 _LEAST_EXPONENT = -60.0
+# A soft cap's derivative is held for this many logits at a time, and so needs no second chunk.
+_CAPPED_LOGITS = 1 << 18
 
-Step = Callable[[Tensor, Tensor, int, Tensor], tuple[Tensor, Tensor]]
+Step = Callable[[Tensor, Tensor, int, Tensor, Transform], tuple[Tensor, Tensor]]
 
 
-def eager_step(logits: Tensor, targets: Tensor, vocabulary: int, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """From logits [tokens, padded vocabulary] to their summed loss and their scaled gradient."""
-    ids = torch.arange(logits.shape[1], device=logits.device)
-    scores = logits.float().masked_fill(ids >= vocabulary, -torch.inf)
+def eager_step(
+    outputs: Tensor, targets: Tensor, vocabulary: int, scale: Tensor, transform: Transform
+) -> tuple[Tensor, Tensor]:
+    """From the head's outputs [tokens, padded vocabulary] to their summed loss and their scaled gradient."""
+    ids, column = torch.arange(outputs.shape[1], device=outputs.device), targets[:, None]
+    scores = transform(outputs).masked_fill(ids >= vocabulary, -torch.inf)
     total = scores.logsumexp(1, keepdim=True)
 
-    loss = (total - logits.gather(1, targets[:, None]).float()).sum()
-    d_logits = (scores - total).exp() - (ids == targets[:, None]).float()
-    return loss, (d_logits * scale).to(logits.dtype)
+    chosen = transform(outputs.gather(1, column)).masked_fill(column >= vocabulary, -torch.inf)
+    d_logits = (scores - total).exp() - (ids == column).float()
+    slope = transform.slope(scores.clamp(min=-transform.cap) if transform.cap else scores)
+    return (total - chosen).sum(), (d_logits * (scale * slope)).to(outputs.dtype)
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,11 @@ class Head:
     bias: Tensor | None
     dtype: torch.dtype  # of the matmuls
     step: Step = eager_step  # or the same, compiled
+    transform: Transform = PLAIN
+
+    @property
+    def vocabulary(self) -> int:
+        return min(self.transform.vocabulary or len(self.weight), len(self.weight))
 
     def loss(self, hidden: Tensor, targets: Tensor, scale: float) -> Tensor:
         """The fp32 sum of the losses of `hidden` [tokens, width]. Every target counts.
@@ -62,9 +74,13 @@ class Head:
         weight, bias = self.operands()
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         for chunk in self.chunks(len(hidden)):
-            logits = functional.linear(hidden[chunk].to(self.dtype), weight, bias)[:, : len(self.weight)]
-            losses[chunk] = functional.cross_entropy(logits.float(), targets[chunk], reduction="none")
+            logits = self.logits(hidden[chunk], weight, bias)
+            losses[chunk] = functional.cross_entropy(logits, targets[chunk], reduction="none")
         return losses
+
+    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """In fp32, with no gradient, from the `operands`."""
+        return self.transform(functional.linear(hidden.to(self.dtype), weight, bias)[:, : self.vocabulary])
 
     def operands(self) -> tuple[Tensor, Tensor | None]:
         """The weight and bias as the matmul takes them: in half precision, with padded rows."""
@@ -81,7 +97,7 @@ class Head:
 
 
 class FullLogits:
-    """`Head`'s answers from the logits themselves, for a model that changes what its head gives."""
+    """`Head`'s answers from the logits themselves, for a head that is no layer and `Transform`."""
 
     def loss(self, logits: Tensor, targets: Tensor, scale: float) -> Tensor:
         return self.token_losses(logits, targets).sum()
@@ -157,7 +173,7 @@ class _ChunkedScores(torch.autograd.Function):
         logprobs, totals = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         weight, bias = head.operands()
         for chunk in head.chunks(len(hidden)):
-            logits = functional.linear(hidden[chunk].to(head.dtype), weight, bias)[:, : len(head.weight)]
+            logits = head.logits(hidden[chunk], weight, bias)
             logprobs[chunk], totals[chunk] = FullLogits().scores(logits, targets[chunk])
 
         ctx.save_for_backward(hidden, targets)
@@ -169,52 +185,81 @@ class _ChunkedScores(torch.autograd.Function):
         (hidden, targets), head = ctx.saved_tensors, ctx.head
         d_logprobs, d_totals = (gradient[:, None] for gradient in upstream)
         weight, bias = head.operands()
-        vocabulary, sums = len(head.weight), _Sums.of(head, hidden, ctx.needs_input_grad)
+        vocabulary, sums = head.vocabulary, _Sums.of(head, hidden, ctx.needs_input_grad)
 
         for chunk in head.chunks(len(hidden)):
             inputs = hidden[chunk].to(head.dtype)
-            logits = functional.linear(inputs, weight, bias).float()
+            logits = head.transform(functional.linear(inputs, weight, bias))
+            slope = head.transform.slope(logits)
             logits[:, vocabulary:] = -torch.inf
             d_logits = logits.softmax(1).mul_(d_totals[chunk] - d_logprobs[chunk])
             d_logits.scatter_add_(1, targets[chunk, None], d_logprobs[chunk])
+            if head.transform != PLAIN:
+                d_logits.mul_(slope)
             sums.add(chunk, d_logits.to(head.dtype), inputs, weight)
         return *sums[1:], None, None
 
 
 def _anywhere(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _Sums) -> None:
     weight, bias = head.operands()
-    vocabulary, step = len(head.weight), head.step
+    vocabulary, step, transform = head.vocabulary, head.step, head.transform
     factor = hidden.new_full((), scale, dtype=torch.float32)
 
     for chunk in head.chunks(len(hidden)):
         inputs = hidden[chunk].to(head.dtype)
-        loss, d_logits = step(functional.linear(inputs, weight, bias), targets[chunk], vocabulary, factor)
+        loss, d_logits = step(
+            functional.linear(inputs, weight, bias), targets[chunk], vocabulary, factor, transform
+        )
         sums.loss.add_(loss)
         sums.add(chunk, d_logits, inputs, weight)
 
 
 def _on_cpu_in_fp32(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _Sums) -> None:
     """In one buffer, with as few passes over it as can be: the softmax is divided in the smaller factors."""
-    vocabulary, chunks = len(head.weight), head.chunks(len(hidden))
+    vocabulary, chunks, transform = head.vocabulary, head.chunks(len(hidden)), head.transform
+    weight, cap = head.weight[:vocabulary], transform.cap
     # A matmul is written nearly twice as fast when its rows are aligned.
     space = hidden.new_empty(len(hidden[chunks[0]]) if chunks else 0, _padded(vocabulary))[:, :vocabulary]
+    unit = transform.scale / cap if cap else transform.scale * _LOG2_E  # exp2 is the faster
 
     for chunk in chunks:
         inputs, column = hidden[chunk], targets[chunk, None]
-        logits = torch.mm(inputs * _LOG2_E, head.weight.T, out=space[: len(inputs)])  # exp2 is the faster
+        d_logits = torch.mm(inputs * unit, weight.T, out=space[: len(inputs)])
         if head.bias is not None:
-            logits.add_(head.bias, alpha=_LOG2_E)
+            d_logits.add_(head.bias[:vocabulary], alpha=unit)
+        total = (
+            _capped_to_gradient(d_logits, column, sums.loss, cap)
+            if cap
+            else _to_gradient(d_logits, column, sums.loss)
+        )
 
-        chosen, top = logits.gather(1, column), logits.amax(1, keepdim=True)
-        total = logits.sub_(top).clamp_(min=_LEAST_EXPONENT).exp2_().sum(1, keepdim=True)
-        sums.loss.add_(((top - chosen) / _LOG2_E + total.log()).sum())
-
-        d_logits, factor = logits.scatter_add_(1, column, -total), scale / total
-        sums.d_hidden[chunk] = (d_logits @ head.weight).mul_(factor)
+        factor = scale * transform.scale / total
+        sums.d_hidden[chunk] = (d_logits @ weight).mul_(factor)
         if sums.d_weight is not None:
-            sums.d_weight.addmm_(d_logits.T, inputs * factor)
+            sums.d_weight[:vocabulary].addmm_(d_logits.T, inputs * factor)
         if sums.d_bias is not None:
-            sums.d_bias.addmv_(d_logits.T, factor[:, 0])
+            sums.d_bias[:vocabulary].addmv_(d_logits.T, factor[:, 0])
+
+
+def _to_gradient(logits: Tensor, column: Tensor, loss: Tensor) -> Tensor:
+    """Add to `loss`, and overwrite base-2 logits with their gradient times the result, [tokens, 1]."""
+    chosen, top = logits.gather(1, column), logits.amax(1, keepdim=True)
+    total = logits.sub_(top).clamp_(min=_LEAST_EXPONENT).exp2_().sum(1, keepdim=True)
+    loss.add_(((top - chosen) / _LOG2_E + total.log()).sum())
+    logits.scatter_add_(1, column, -total)
+    return total
+
+
+def _capped_to_gradient(outputs: Tensor, column: Tensor, loss: Tensor, cap: float) -> Tensor:
+    """The same, from the arguments of the cap's tanh."""
+    size, one, totals = max(_CAPPED_LOGITS // outputs.shape[1], 1), outputs.new_ones(()), []
+    chunk_loss = loss.new_zeros((), dtype=torch.float64)  # there may be a term for each token
+    for rows, targets in zip(outputs.split(size), column.split(size), strict=True):
+        slope = torch.addcmul(one, rows.tanh_(), rows, value=-1)
+        totals.append(_to_gradient(rows.mul_(cap * _LOG2_E), targets, chunk_loss))
+        rows.mul_(slope)
+    loss.add_(chunk_loss)
+    return torch.cat(totals)
 
 
 def _padded(vocabulary: int) -> int:

@@ -1,7 +1,6 @@
 """A stock model's forward pass, ending in a loss instead of logits."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
@@ -16,6 +15,7 @@ from samestep.model.head import FullLogits, Head, Step, eager_step
 from samestep.model.inputs import Inputs
 from samestep.model.routing import Routing
 from samestep.model.scores import Batch, Scores
+from samestep.model.transform import Transform, head_as, tracing
 from samestep.model.unpacking import unpack
 
 
@@ -39,8 +39,9 @@ class LanguageModel(nn.Module):
     """The module that a layout wraps, so that the loss runs inside its hooks and its autocast.
 
     The chunked loss takes the place of the head's own `forward`. The stock model still calls its head, and
-    a layout that shards weights gathers them then. That is right only if the model returns its head's
-    output untouched, with no logit scale or cap: the first call uses the real head, and looks.
+    a layout that shards weights gathers them then. That is right only if the model does no more to its
+    head's output than a `Transform` can: the first call uses the real head, and looks. With `full_logits`,
+    every call uses it.
 
     With `unpacks`, each example of a packed row runs as a row of its own, padded if `pads`.
     """
@@ -56,6 +57,7 @@ class LanguageModel(nn.Module):
         pads: bool = True,
         aux_weight: float = 0.0,
         routing: Routing | None = None,
+        full_logits: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
@@ -68,8 +70,8 @@ class LanguageModel(nn.Module):
         self.routing = routing
 
         self._z_loss = has_z_loss(model.config)
-        may_chunk = type(model.get_output_embeddings()) is nn.Linear and not self._z_loss
-        self.plain_head: bool | None = None if may_chunk else False
+        self.traced = full_logits
+        self.transform: Transform | None = None  # None for full logits
 
     def forward(self, batch: Inputs, want: Want, hidden: Tensor | None = None) -> Tensor:
         """Answer `want` for a batch, or for the `hidden` states that earlier layers made of it."""
@@ -80,12 +82,25 @@ class LanguageModel(nn.Module):
         with self.autocast(batch.input_ids.device):
             if want == "hidden":  # a pipeline stage that has no head
                 return self.model(**self._inputs(batch, hidden)).logits
-            through = self._through_chunks if self.plain_head else self._through_logits
+            through = self._through_chunks if self.transform else self._through_logits
             answer, aux_sums = through(parts, batch, want, hidden)
 
         if aux_sums and isinstance(want, StepLoss):
             return answer + self.aux_weight * want.auxiliary(sum(aux_sums[1:], aux_sums[0]))
         return answer
+
+    def check_chunks(self, batch: Inputs) -> None:
+        """As the first call, without gradients: keep to full logits unless chunks give the same losses."""
+        expected = self(batch, "token_losses")
+        if not self.transform:
+            return
+        tolerance = max(100 * torch.finfo(torch.float32).eps, torch.finfo(self.dtype).eps)
+        try:
+            same = torch.allclose(self(batch, "token_losses"), expected, rtol=tolerance, atol=tolerance)
+        except Exception:  # a model may need more of its logits than it is given, such as their shape
+            same = False
+        if not same:
+            self.transform = None
 
     def autocast(self, device: torch.device) -> torch.autocast:
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -136,29 +151,36 @@ class LanguageModel(nn.Module):
     def _through_chunks(
         self, parts: list[Inputs], whole: Inputs, want: Want, hidden: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        layer, aux_sums = self.model.get_output_embeddings(), []
+        layer, transform, aux_sums = self.model.get_output_embeddings(), self.transform, []
+        assert transform
         held: list[Tensor] = []
+        answers: list[Tensor] = []
 
         def in_place_of_head(states: Tensor) -> Tensor:
+            head = Head(layer.weight, layer.bias, self.dtype, self.head_step, transform)
             if want == "next_logits":
-                return functional.linear(states[:, -1], layer.weight, layer.bias).float()
-            held.append(parts[len(held)].select(states))
-            if len(held) < len(parts):  # the last call serves them all, so the head has one gradient
-                return held[-1]
-            return _answer(Head(layer.weight, layer.bias, self.dtype, self.head_step), held, whole, want)
+                outputs = functional.linear(states[:, -1], layer.weight, layer.bias)
+                answers.append(transform(outputs[:, : head.vocabulary]))
+            else:
+                held.append(parts[len(held)].select(states))
+                if len(held) == len(parts):  # the last call serves them all, so the head has one gradient
+                    answers.append(_answer(head, held, whole, want))
+            # The model would scale or cap the answer, so it gets none of its numbers.
+            return (answers or held)[-1].flatten()[:0].view(0, 0, 0)
 
-        with self._head_as(in_place_of_head):
+        with head_as(self.model, in_place_of_head):
             for part in parts:
-                answer, aux = self._call(part, want, hidden)
+                nothing, aux = self._call(part, want, hidden)
                 aux_sums += aux
-        return answer, aux_sums
+        # The backward pass so enters by the model's and the head's outputs, where ZeRO-3 has its hooks.
+        return answers[-1] + nothing.sum(), aux_sums
 
     def _through_logits(
         self, parts: list[Inputs], whole: Inputs, want: Want, hidden: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
         held, aux_sums = [], []
         for part in parts:
-            call = self._watching_head if self.plain_head is None else self._call
+            call = self._call if self.traced else self._call_and_trace
             logits, aux = call(part, want, hidden)
             if want == "next_logits":
                 return logits[:, -1].float(), []
@@ -166,33 +188,18 @@ class LanguageModel(nn.Module):
             aux_sums += aux
         return _answer(FullLogits(), held, whole, want), aux_sums
 
-    def _watching_head(self, batch: Inputs, want: Want, hidden: Tensor | None) -> tuple[Tensor, list[Tensor]]:
-        own_forward = self.model.get_output_embeddings().forward
-        calls = []
-
-        def watched(states: Tensor) -> Tensor:
-            logits = own_forward(states).float()
-            calls.append((logits, logits.clone()))
-            return logits
-
-        with self._head_as(watched):
-            logits, aux = self._call(batch, want, hidden)
-        self.plain_head = len(calls) == 1 and logits is calls[0][0] and torch.equal(*calls[0])
-        return logits, aux
+    def _call_and_trace(
+        self, batch: Inputs, want: Want, hidden: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        with tracing(self.model) as trace:
+            found = self._call(batch, want, hidden)
+        self.traced, self.transform = True, trace.transform
+        return found
 
     def _attending_under(self, mask: object) -> RemovableHandle:
         return self.model.base_model.register_forward_pre_hook(
             lambda _, args, kwargs: (args, kwargs | {"attention_mask": mask}), with_kwargs=True
         )
-
-    @contextmanager
-    def _head_as(self, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        layer = self.model.get_output_embeddings()
-        layer.forward = forward
-        try:
-            yield
-        finally:
-            del layer.forward
 
 
 def _answer(head: Head | FullLogits, parts: list[Tensor], batch: Inputs, want: Want) -> Tensor:

@@ -73,7 +73,9 @@ class LocalScorer(Scorer):
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> None:
         self._language_model = LanguageModel(model, dtype)
         self.context = context_of(model.config)
-        self.next_logits(torch.zeros(1, 2, dtype=torch.int64))  # the first call holds full logits
+        few = torch.tensor([[0, 1]])  # the first call holds full logits
+        with torch.no_grad(), attention_for_any_length():
+            self._language_model.check_chunks(Inputs.of(few, few).to(model.device))
 
     @torch.no_grad()
     @attention_for_any_length()

@@ -16,6 +16,7 @@ from samestep.config import Recipe
 from samestep.model.anatomy import LINEAR, blocks_of, count_parameters, count_trained
 from samestep.model.building import Compute
 from samestep.model.head import chunk_tokens
+from samestep.model.transform import Transform
 from samestep.model.transformers_internals import is_adapter
 from samestep.optim.muon import scratch_bytes
 from samestep.optim.rules import UpdateRule
@@ -30,7 +31,6 @@ ENOUGH_TOKENS = {"cpu": 1024, "mps": 8192, "cuda": 65536}
 # Python and its libraries on a CPU; the driver's context and the libraries' workspaces on a GPU.
 RUNTIME_BYTES = {"cpu": GIB // 2, "mps": GIB // 2, "cuda": GIB}
 
-_SCALED_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling")
 _SHARING_AN_INPUT = ("k_proj", "v_proj", "up_proj")  # with q_proj, and with gate_proj
 
 
@@ -56,6 +56,7 @@ class MemoryModel:
     rule: UpdateRule
     launch: Launch
     compute: Compute
+    transform: Transform | None  # of the head's output; None for full logits
 
     @property
     def _compiled(self) -> bool:
@@ -162,7 +163,7 @@ class MemoryModel:
         states = 3 * tokens * self._residual_bytes(shares)  # around the last norm, and their gradient
         cast = head.numel() * size * (shares.autocasts and head.requires_grad)
 
-        if any(getattr(self.model.config, key, None) for key in _SCALED_LOGITS):
+        if not self.transform:
             return states + cast + tokens * vocabulary * 16
         logits = min(tokens, chunk_tokens(launch.device_type, vocabulary)) * vocabulary
         if launch.device_type == "cpu" and launch.precision == "fp32":
@@ -170,7 +171,8 @@ class MemoryModel:
 
         # A chunk's logits, their gradient and the last chunk's. Uncompiled, four steps in fp32 lie between.
         fused = "fused_head" in self.compute.fast_paths
-        return states + cast + logits * (3 * size if fused else 2 * size + 16)
+        steps = 20 if self.transform.cap else 16  # a cap's derivative is a fifth
+        return states + cast + logits * (3 * size if fused else 2 * size + steps)
 
 
 def capacity_of(device: torch.device) -> int:

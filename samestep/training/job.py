@@ -77,7 +77,8 @@ class Job:
     def memory_model(self, step: int = 0) -> MemoryModel:
         """Of the phase that the step after `step` is in."""
         compute = self.launch.compute(self.recipe, self.launch.device, self.fast_paths.used)
-        return MemoryModel(self.phases.at(step).recipe, self.spec.meta_model, self.rule, self.launch, compute)
+        recipe, spec = self.phases.at(step).recipe, self.spec
+        return MemoryModel(recipe, spec.meta_model, self.rule, self.launch, compute, spec.behaviour.transform)
 
     def scores(self, scorer: Scorer, tokens_at_once: int) -> dict[str, Any]:
         """The recipe's and the caller's."""

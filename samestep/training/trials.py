@@ -23,6 +23,7 @@ from samestep.model.inputs import Inputs
 from samestep.model.language_model import StepLoss
 from samestep.model.meta import materialize
 from samestep.model.spec import ModelSpec
+from samestep.model.transform import PLAIN
 from samestep.optim.adamw import adamw
 from samestep.parallel.launch import Launch
 
@@ -99,9 +100,11 @@ class Trial:
         tokens = min(self.rows * self.seq_len, chunk_tokens(self.device.type, vocabulary))
         # Logits this far apart make the softmax a good part of the gradient, beside the target.
         hidden, weight = draw(tokens, _HEAD_WIDTH).requires_grad_(), draw(vocabulary, _HEAD_WIDTH) / 2
-        targets = torch.linspace(0, vocabulary - 1, tokens, device=self.device).long()
+        transform = self.spec.behaviour.transform or PLAIN
+        weight *= (transform.cap / 8 if transform.cap else 1) / transform.scale  # a cap has to show
 
-        head = Head(weight, None, self.launch.dtype, step)
+        head = Head(weight, None, self.launch.dtype, step, transform)
+        targets = torch.linspace(0, head.vocabulary - 1, tokens, device=self.device).long()
         pieces = zip(hidden.split(at_once or tokens), targets.split(at_once or tokens), strict=True)
         loss = torch.stack([head.loss(states, wanted, 0.5) for states, wanted in pieces]).sum()
         return {"loss": loss.detach(), "input's gradient": torch.autograd.grad(loss, hidden)[0]}

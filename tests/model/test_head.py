@@ -4,18 +4,27 @@ from torch.nn import functional
 
 from samestep.model import head as head_module
 from samestep.model.head import Head
+from samestep.model.transform import PLAIN, Transform
+
+TRANSFORMS = [PLAIN, Transform(0.3), Transform(cap=1.5), Transform(2.0, 3.0, 150)]
 
 
-def tensors(tokens=300, spread=1.0):
+def tensors(tokens=300, spread=1.0, highest=203):
     generator = torch.Generator().manual_seed(0)
     shapes = [(tokens, 16), (203, 16), (203,)]
     leaves = [(torch.randn(shape, generator=generator) * spread).requires_grad_() for shape in shapes]
-    return *leaves, torch.randint(203, (tokens,), generator=generator)
+    return *leaves, torch.randint(highest, (tokens,), generator=generator)
+
+
+def logits_of(leaves, transform):
+    logits = functional.linear(*leaves).double()[:, : transform.vocabulary] * transform.scale
+    return transform.cap * torch.tanh(logits / transform.cap) if transform.cap else logits
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setitem(head_module.CHUNK_LOGITS, "cpu", 1)  # 128 tokens, so the last chunk is short
+    monkeypatch.setattr(head_module, "_CAPPED_LOGITS", 50 * 203)
 
 
 @pytest.mark.parametrize(
@@ -27,11 +36,15 @@ def small_chunks(monkeypatch):
         (torch.float16, 0.5, 3e-3),
     ],
 )
-def test_loss_and_gradients_equal_the_full_logits(dtype, spread, tolerance):
-    hidden, weight, bias, targets = tensors(spread=spread)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_loss_and_gradients_equal_the_full_logits(dtype, spread, tolerance, transform):
+    # Far beyond a cap, its derivative is all rounding.
+    hidden, weight, bias, targets = tensors(
+        spread=min(spread, 3) if transform.cap else spread, highest=transform.vocabulary or 203
+    )
     leaves = hidden, weight, bias
-    expected = functional.cross_entropy(functional.linear(*leaves).double(), targets, reduction="sum") * 0.25
-    found = Head(weight, bias, dtype).loss(hidden, targets, 0.25) * 0.25
+    expected = functional.cross_entropy(logits_of(leaves, transform), targets, reduction="sum") * 0.25
+    found = Head(weight, bias, dtype, transform=transform).loss(hidden, targets, 0.25) * 0.25
 
     assert found.dtype == torch.float32
     assert found.item() == pytest.approx(expected.item(), rel=tolerance)
@@ -62,22 +75,24 @@ def test_no_trained_token_gives_zero_and_zero_gradients():
     assert not weight.grad.any()
 
 
-def test_the_full_logits_are_never_held():
-    hidden, weight, _, targets = tensors(tokens=2000)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_the_full_logits_are_never_held(transform):
+    hidden, weight, _, targets = tensors(tokens=2000, highest=150)
     with torch.profiler.profile(profile_memory=True) as profile:
-        Head(weight, None, torch.float32).loss(hidden, targets, 1.0).backward()
+        Head(weight, None, torch.float32, transform=transform).loss(hidden, targets, 1.0).backward()
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 2000 * 203 * 4 / 10
 
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)]
 )
-def test_each_tokens_scores_and_their_gradients_equal_the_full_logits(dtype, tolerance):
-    hidden, weight, bias, targets = tensors(spread=0.5)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_each_tokens_scores_and_their_gradients_equal_the_full_logits(dtype, tolerance, transform):
+    hidden, weight, bias, targets = tensors(spread=0.5, highest=transform.vocabulary or 203)
     leaves = hidden, weight, bias
-    logits = functional.linear(*leaves).double()
+    logits = logits_of(leaves, transform)
     expected = logits.log_softmax(1)[range(len(targets)), targets], logits.logsumexp(1)
-    found = Head(weight, bias, dtype).scores(hidden, targets)
+    found = Head(weight, bias, dtype, transform=transform).scores(hidden, targets)
 
     def gradients(logprobs, logsumexp):
         return torch.autograd.grad((logprobs.square() + logsumexp.sin()).sum(), leaves)

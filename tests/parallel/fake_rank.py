@@ -41,7 +41,8 @@ def track_steps(job, batching, rank=0, steps=1):
         with tracker:
             probe = Tracked(job, world, batching, steps)
         probe.tracker, probe.stops.check = tracker, lambda _: None
-        probe.model.language_model.plain_head = True  # as the checks before a run's first step would find
+        # As the checks before a run's first step would find.
+        probe.model.language_model.transform = job.spec.behaviour.transform
         with torch.compiler.set_stance(force_backend=tracker.compiler()):
             probe.fit()
     assert probe.optimizer.updates == steps

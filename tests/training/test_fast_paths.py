@@ -161,8 +161,8 @@ def test_a_compiler_that_is_switched_off_is_noticed(tmp_path, text, plain, capsy
     )
 
 
-def without_target(logits, targets, vocabulary, scale, step=compiling.eager_step):
-    loss, _ = step(logits, targets, vocabulary, scale)
+def without_target(logits, targets, vocabulary, scale, transform, step=compiling.eager_step):
+    loss, _ = step(logits, targets, vocabulary, scale, transform)
     return loss, (logits.float().softmax(1) * scale).to(logits.dtype)
 
 
