@@ -3,6 +3,7 @@
 import torch
 
 import samestep
+from samestep.model.head import FullLogits
 
 
 def focal(logprobs, logsumexp, trained):
@@ -14,7 +15,8 @@ def focal(logprobs, logsumexp, trained):
 class Focal(samestep.Objective):
     def loss(self, scores, batch):
         rows = focal(scores.logprobs, scores.logsumexp, batch.targets != -100)
-        return rows.sum(), {"nll": -scores.logprobs.sum(), "positions": int(batch.position_ids.sum())}
+        sums = {"nll": -scores.logprobs.sum(), "positions": int(batch.position_ids.sum())}
+        return rows.sum(), sums | {"full_logits": len(rows) * (type(scores._head) is FullLogits)}
 
     def count(self, batch):
         return len(batch.input_ids)

@@ -9,7 +9,7 @@ import numpy as np
 from samestep import train
 from tests.model.stock import DEEPSEEK
 from tests.own_code import CODE
-from tests.tiny import record_of, tiny_recipe, write_chat, write_text
+from tests.tiny import CONFIGS, record_of, tiny_recipe, write_chat, write_text
 
 ON_CPU = {"train__device": "cpu", "train__precision": "fp32"}
 MUON = {
@@ -17,6 +17,12 @@ MUON = {
     "optim__implementation": "torch",
     "optim__muon__lr": 0.01,
     "optim__muon__weight_decay": 0.1,
+}
+CAPPED = CONFIGS["llama"] | {
+    "num_hidden_layers": 1,
+    "head_dim": 8,
+    "initializer_range": 0.2,
+    "final_logit_softcapping": 0.5,
 }
 RECOMPUTE = {"train__activation_checkpointing": True}
 
@@ -79,6 +85,7 @@ class Scenes:
             "neox-bias": tuned("gpt_neox", method="bias"),
             "lora": tuned("gpt2", method="lora", rank=3),
             "muon": MUON,
+            "capped": {"model": {"arch": "gemma2", "config": CAPPED}, "train__steps": 2, "code": CODE},
             "experts": {
                 "model": {"arch": "deepseek_v3", "config": DEEPSEEK},
                 "optim__routing_bias_rate": 0.02,

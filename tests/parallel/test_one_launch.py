@@ -10,7 +10,7 @@ import pytest
 
 from tests.launching import Launched
 from tests.parallel.scenes import Relay, Scenes, Venue
-from tests.tiny import assert_same_run
+from tests.tiny import assert_same_run, curve
 
 pytestmark = [
     pytest.mark.xdist_group("one-launch"),
@@ -48,6 +48,13 @@ def venues(scenes):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_takes_the_step_of_one_process(scenes, venues, layout):
     assert_same_run(*scenes.both("gpt2", venues[layout]))
+
+
+@pytest.mark.parametrize("layout", ["ddp", "zero3", "fsdp"])
+def test_a_capped_head_is_taken_in_chunks(scenes, venues, layout):
+    found, expected = scenes.both("capped", venues[layout])
+    assert_same_run(found, expected)
+    assert curve(found, "full_logits") == curve(expected, "full_logits") == [0, 0]
 
 
 def test_a_run_handed_through_every_layout_equals_an_unbroken_one(scenes, venues):
