@@ -14,7 +14,7 @@ from dataclasses import astuple
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import estimates, instructions, scaling, step, storage, time_to_loss
+from benchmarks import capped_head, estimates, instructions, scaling, start_up, step, storage, time_to_loss
 from benchmarks.harness import Row, python
 
 # This process loads no model, since a child's peak memory counts its parent's at the moment it starts.
@@ -52,11 +52,13 @@ def _parts(checkout: Path | None, repeats: int) -> dict[str, tuple[str | None, C
         "web-text": (c4, time_to_loss.measure_web_text),
         "small-step": (None, lambda _: step.measure(step.SMALL, checkout, repeats)),
         "large-step": (None, lambda _: step.measure(step.LARGE, checkout, repeats)),
+        "capped-head": (None, lambda _: capped_head.measure(repeats)),
         "instructions": (tasks, lambda file: instructions.measure(file, repeats, instructions.VARIANTS)),
         "stock-loss": (tasks, lambda file: instructions.measure(file, repeats, instructions.STOCK_LOSS)),
         "prepare": (c4, lambda file: _prepare(file, repeats)),
         "hellaswag": ("hellaswag_val_200.jsonl", lambda file: _hellaswag(file, repeats)),
         "scaling": (None, lambda _: scaling.measure(repeats)),
+        "start-up": (None, lambda _: start_up.measure(repeats)),
         "storage": (None, lambda _: storage.measure(repeats)),
         "estimates": (None, lambda _: estimates.measure()),
         "layouts": (None, lambda _: estimates.measure_layouts()),

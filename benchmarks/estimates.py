@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from benchmarks import capped_head
 from benchmarks.harness import GIB, Row, python, samestep, write_tokens
 
 _WIDE = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 8, "num_attention_heads": 8}
@@ -25,6 +26,11 @@ SHAPES: dict[str, dict[str, Any]] = {
         "data": {"seq_len": 256},
         "tuning": {"method": "bias"},
         "train": {"batch_tokens": 2048, "micro_batch_size": 8, "activation_checkpointing": True},
+    },
+    "Gemma 2 of width 256, its own vocabulary, 8 x 128": {
+        "model": {"arch": "gemma2", "config": capped_head.CONFIG},
+        "data": {"seq_len": 128},
+        "train": {"batch_tokens": 2048, "micro_batch_size": 8},
     },
 }
 # Two processes share this one, which is mostly weights and their state.

@@ -1,4 +1,4 @@
-"""A plain PyTorch loop over a stock GPT-2."""
+"""A plain PyTorch loop over a stock model."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoConfig, AutoModelForCausalLM
 
 
 def main(
@@ -19,15 +19,19 @@ def main(
     tf32: bool = False,
     bf16: bool = False,
     accumulation: int = 1,
+    arch: str = "gpt2",
 ) -> None:
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    settings = GPT2Config(**config, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
-    model = GPT2LMHeadModel(settings).to(device)
+    no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0) if arch == "gpt2" else {}
+    settings = AutoConfig.for_model(arch, **config, **no_dropout, use_cache=False)
+    model = AutoModelForCausalLM.from_config(settings).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 6e-4, fused=True)
     forward = torch.compile(model) if compile else model
 
     seconds = []
-    for micro_batches in torch.randint(50257, (steps, accumulation, rows, seq_len), device=device):
+    for micro_batches in torch.randint(
+        settings.vocab_size, (steps, accumulation, rows, seq_len), device=device
+    ):
         began = time.perf_counter()
         for ids in micro_batches:
             with torch.autocast(device, torch.bfloat16, enabled=bf16):

@@ -12,7 +12,7 @@ from samestep.model.inputs import Inputs
 from samestep.model.language_model import LanguageModel, StepLoss
 from samestep.model.scorer import LocalScorer
 from tests.model.stock import stock_model
-from tests.tiny import tiny_recipe
+from tests.tiny import CONFIGS, tiny_recipe
 
 IDS, TARGETS = torch.randint(200, (2, 2, 24), generator=torch.Generator().manual_seed(0))
 ONE = {"num_hidden_layers": 1}
@@ -108,12 +108,12 @@ def test_the_stand_in_finds_what_needs_full_logits(text, last):
 
 
 def test_plan_counts_full_logits_only_where_they_are_held(text):
-    def activations(**keys):
-        sizes = {"model__config__head_dim": 8, "model__config__num_key_value_heads": 1}
+    def activations(arch, **config):
         rows = {"data__seq_len": 64, "train__batch_tokens": 4096, "train__micro_batch_size": 64}
-        recipe = tiny_recipe("unused", text, "gemma2", model__config__vocab_size=2**17, **sizes | rows | keys)
+        sizes = CONFIGS["llama"] | ONE | {"vocab_size": 2**17}
+        recipe = tiny_recipe("unused", text, model={"arch": arch, "config": sizes | config}, **rows)
         return plan(recipe).memory["activations"]
 
     logits = 4096 * 2**17 * 4
-    assert activations() < logits / 10
-    assert activations(tuning={"method": "lora", "targets": ["lm_head"]}) > logits
+    assert activations("gemma2", head_dim=8) < logits / 10
+    assert activations("bamba", attn_layer_indices=[0], z_loss_coefficient=0.1, mamba_n_heads=4) > logits
