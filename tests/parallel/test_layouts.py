@@ -104,6 +104,13 @@ def test_phases_of_isolated_documents_give_the_run_of_one_process(scenes, layout
     assert_same_run(*scenes.both("phases", layout))
 
 
+@under("zero3")
+def test_a_capped_head_that_is_sharded_is_taken_in_chunks(scenes, layout):
+    found, expected = scenes.both("capped", layout)
+    assert_same_run(found, expected)
+    assert curve(found, "full_logits") == [0, 0]
+
+
 @under("fsdp", "zero3")
 def test_the_head_is_gathered_again_for_the_backward_pass_of_z_loss_in_bf16(scenes, layout):
     found, expected = (curve(run, "grad_norm") for run in scenes.both("z-loss-bf16", layout))
