@@ -59,7 +59,10 @@ def ending_losses(
     for sums in share_out(scorer, batches, lambda batch: _sums(scorer, batch), label):
         for ending, loss in sums:
             losses[ending] += loss
-    return losses.reshape(len(questions), count)
+
+    # Equal endings must tie. Scored apart they would differ by rounding, which would then pick the answer.
+    firsts = np.array([list(map(question.endings.index, question.endings)) for question in questions])
+    return np.take_along_axis(losses.reshape(len(questions), count), firsts, 1)
 
 
 def _takes_masks(scorer: Scorer) -> bool:

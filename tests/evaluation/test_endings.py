@@ -62,6 +62,16 @@ def test_an_ending_with_no_tokens_is_never_the_likeliest(sharp_model):
     assert losses.argmin() == 1
 
 
+def test_equal_endings_tie_exactly(sharp_model):
+    model = sharp_model(50)
+    asked = [Question(one.context, [*one.endings, one.endings[0]]) for one in questions(20, 12, 6)]
+
+    losses = ending_losses(LocalScorer(model), asked, 30, "")
+
+    assert losses[:, 0].tolist() == losses[:, -1].tolist()
+    assert_as_alone(losses, model, asked)
+
+
 def test_each_context_runs_once_and_the_head_only_on_endings(sharp_model, on_ranks):
     asked = questions(20, 30, 6)
 

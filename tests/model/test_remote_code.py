@@ -157,12 +157,16 @@ def test_transformers_own_class_never_stands_in_silently(tmp_path, text, capfd):
 def test_a_run_does_not_resume_with_other_code(tmp_path, text):
     with_code(tmp_path / "base", sharper())
     train(recipe := tuning(tmp_path, text), {"train.stop_at_step": 1}, trust_remote_code=True)
-    with pytest.raises(InputError, match="its own code is not what the run began with"):
+    with pytest.raises(
+        InputError, match=r"its own code \(--trust-remote-code\) is not what the run began with"
+    ):
         train(recipe)
 
     parts = tmp_path / "base/parts.py"
     parts.write_text(parts.read_text().replace("logits * 3", "logits * 4"))
-    with pytest.raises(InputError, match="its own code is not what the run began with"):
+    with pytest.raises(
+        InputError, match=r"its own code \(--trust-remote-code\) is not what the run began with"
+    ):
         train(recipe, trust_remote_code=True)
 
 
