@@ -17,6 +17,13 @@ CONFIGS = {
     "llama": _DECODER | {"num_key_value_heads": 1, "max_position_embeddings": 96},
     "gpt_neox": _DECODER | {"max_position_embeddings": 96},
 }
+EXPERTS = CONFIGS["llama"] | {
+    "num_hidden_layers": 1,
+    "intermediate_size": 40,
+    "num_local_experts": 3,
+    "num_experts_per_tok": 2,
+    "router_aux_loss_coef": 0,  # that loss depends on how the rows are cut into micro-batches
+}
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "sleeps", "well"]
 
 

@@ -25,6 +25,8 @@ def parameter_groups(meta_model: PreTrainedModel, optim: Optim, *, muon: bool) -
     """Decided on the unsharded model, so that every layout groups alike. The usual groups come first."""
     trained = {name: p for name, p in meta_model.named_parameters() if p.requires_grad}
     hidden = _hidden_matrices(meta_model, list(trained)) if muon else set()
+    if muon and optim.muon.experts:
+        hidden |= set(fused_experts(meta_model))
     usual = [
         Group("matrices", optim.lr, optim.weight_decay),
         Group("vectors", optim.lr, 0.0, ndim=1),
@@ -44,6 +46,12 @@ def parameter_groups(meta_model: PreTrainedModel, optim: Optim, *, muon: bool) -
         if not any(found is rule for found in deciding.values()):
             raise InputError(f"optim.groups: {rule.match!r} {_why_idle(rule, meta_model, list(trained))}.")
     return [replace(group, names=tuple(names)) for group, names in members.items() if names]
+
+
+def fused_experts(meta_model: PreTrainedModel) -> list[str]:
+    """The trained parameters that stack a matrix for each expert. A convolution has three dimensions too."""
+    stacks = [name for name, p in meta_model.named_parameters() if p.requires_grad and p.ndim == 3]
+    return [name for name in stacks if "Experts" in type(owner_of(meta_model, name)).__name__]
 
 
 def _first_match(rules: list[GroupRule], name: str) -> GroupRule | None:

@@ -1,9 +1,10 @@
 """Muon for the blocks' matrices and AdamW for the rest, as one optimizer that works on shards too."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -36,6 +37,22 @@ class Sharing:
         return self.group.rank() if self.group else 0
 
 
+@dataclass(frozen=True)
+class _Matrix:
+    """What a process holds of a weight, or of one expert's matrix in it. That may be nothing."""
+
+    weight: Tensor  # the piece's
+    in_piece: slice
+    in_whole: slice
+
+    @classmethod
+    def of(cls, piece: Piece, start: int, numel: int) -> Self:
+        first = max(start, piece.start)
+        length = max(min(start + numel, piece.start + piece.weight.numel()) - first, 0)
+        in_piece, in_whole = (slice(first - zero, first - zero + length) for zero in (piece.start, start))
+        return cls(piece.weight, in_piece, in_whole)
+
+
 class Muon(torch.optim.Optimizer):
     """`matrices` has the pieces of each group that takes Muon's step, empty ones too; else None."""
 
@@ -60,15 +77,14 @@ class Muon(torch.optim.Optimizer):
         self.state = adam.state if adam else self.state
         self._step_rest = adam.step if adam else lambda: None
 
-        self._forms = {}
+        self._batches = [list(_batches(pieces, spec, sharing.size)) for _, pieces in self._matrices]
         for piece in (piece for _, pieces in self._matrices for piece in pieces):
-            self._forms[piece.name] = Form.of(spec.meta_model, piece.name)
             self.state[piece.weight] = {"momentum": torch.zeros_like(piece.weight)}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         self._step_rest()
-        for group, pieces in self._matrices:
+        for (group, pieces), batches in zip(self._matrices, self._batches, strict=True):
             weights, beta = [piece.weight for piece in pieces], self._settings.momentum
             gradients = [gradient_of(weight) for weight in weights]
             momenta = [self.state[weight]["momentum"] for weight in weights]
@@ -77,55 +93,56 @@ class Muon(torch.optim.Optimizer):
             if group["weight_decay"]:
                 foreach_mul_(list(weights), 1 - group["lr"] * group["weight_decay"])
 
-            for form, batch in self._batches(pieces):
+            for form, batch in batches:
                 self._update(form, batch, group["lr"])
 
-    def _update(self, form: Form, batch: list[Piece], lr: float) -> None:
-        """The processes take the weights in turn. Each holds whole only its own, and one in passing."""
+    def _update(self, form: Form, batch: list[_Matrix], lr: float) -> None:
+        """The processes take the matrices in turn. Each holds whole only its own, and one in passing."""
         sharing, like = self._sharing, batch[0].weight
         mine = like.new_zeros(len(batch[sharing.rank :: sharing.size]), form.numel)
         passing = like.new_empty(form.numel if sharing.size > 1 else 0)
 
-        for index, piece in enumerate(batch):
+        for index, matrix in enumerate(batch):
             turn, worker = divmod(index, sharing.size)
             if worker == sharing.rank or sharing.sharded:
                 whole = mine[turn] if worker == sharing.rank else passing.zero_()
-                _part(whole, piece).copy_(gradient_of(piece.weight))
+                whole[matrix.in_whole] = gradient_of(matrix.weight).reshape(-1)[matrix.in_piece]
                 if sharing.sharded:  # adding zeros is exact, so this sum only moves numbers
                     dist.reduce(whole, group=sharing.group, group_dst=worker)
 
         if len(mine):
             mine = form.orthogonalised(mine, self._settings.iterations, self._dtype).contiguous()
 
-        for index, piece in enumerate(batch):
+        for index, matrix in enumerate(batch):
             turn, worker = divmod(index, sharing.size)
             whole = mine[turn] if worker == sharing.rank else passing
             if sharing.size > 1:
                 dist.broadcast(whole, group=sharing.group, group_src=worker)
-            piece.weight.sub_(_part(whole, piece), alpha=lr)
-
-    def _batches(self, pieces: list[Piece]) -> Iterator[tuple[Form, list[Piece]]]:
-        """Weights of one form, in the same order on every process."""
-        alike: dict[Form, list[Piece]] = {}
-        for piece in pieces:
-            alike.setdefault(self._forms[piece.name], []).append(piece)
-
-        for form, weights in alike.items():
-            size = _together(form.numel) * self._sharing.size
-            for first in range(0, len(weights), size):
-                yield form, weights[first : first + size]
+            matrix.weight.view(-1)[matrix.in_piece].sub_(whole[matrix.in_whole], alpha=lr)
 
 
-def scratch_bytes(sizes: list[int]) -> int:
-    """About what a step takes in passing, for weights of these sizes: a batch, and three copies of it."""
-    batches = (size * min(count, _together(size)) for size, count in Counter(sizes).items())
-    return 4 * 4 * max(batches, default=0)
+def _batches(pieces: list[Piece], spec: ModelSpec, processes: int) -> Iterator[tuple[Form, list[_Matrix]]]:
+    """Matrices of one form, in the same order on every process."""
+    alike: dict[Form, list[_Matrix]] = {}
+    for piece in pieces:
+        form = Form.of(spec.meta_model, piece.name)
+        starts = range(0, math.prod(spec.trained_shapes[piece.name]), form.numel)
+        alike.setdefault(form, []).extend(_Matrix.of(piece, start, form.numel) for start in starts)
+
+    for form, matrices in alike.items():
+        size = _together(form.numel) * processes
+        for first in range(0, len(matrices), size):
+            yield form, matrices[first : first + size]
+
+
+def scratch_bytes(shapes: Iterable[torch.Size]) -> int:
+    """About what a step takes in passing, for weights of these shapes: a batch, and three copies of it."""
+    counts: Counter[int] = Counter()
+    for *experts, rows, columns in shapes:
+        counts[rows * columns] += math.prod(experts)
+    return 4 * 4 * max((size * min(count, _together(size)) for size, count in counts.items()), default=0)
 
 
 def _together(numel: int) -> int:
     """How many weights of this size a process orthogonalises at once."""
     return max(BATCH_NUMEL // numel, 1)
-
-
-def _part(whole: Tensor, piece: Piece) -> Tensor:
-    return whole.narrow(0, piece.start, piece.weight.numel()).view_as(piece.weight)

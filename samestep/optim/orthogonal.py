@@ -31,8 +31,13 @@ class Form:
 
     @classmethod
     def of(cls, meta_model: PreTrainedModel, name: str) -> Self:
+        """For fused experts, that of one expert."""
         layer = owner_of(meta_model, name)
-        rows, columns = meta_model.get_parameter(name).shape
+        *experts, rows, columns = meta_model.get_parameter(name).shape
+        if experts:  # Llama 4's are transposed without saying so
+            unsaid = type(layer).__name__ == "Llama4TextExperts"
+            return cls((rows, columns), getattr(layer, "is_transposed", unsaid))
+
         transposed = isinstance(layer, Conv1D)
         outputs, inputs = (columns, rows) if transposed else (rows, columns)
 

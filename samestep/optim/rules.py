@@ -1,18 +1,21 @@
 """The update rule of a run: the recipe's, or the caller's own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from samestep.config.training import Optim
+from samestep.console import warn
+from samestep.errors import InputError
 from samestep.model.building import Compute
 from samestep.model.spec import ModelSpec
 from samestep.optim.adamw import adamw
-from samestep.optim.groups import Group, parameter_groups
+from samestep.optim.groups import Group, fused_experts, parameter_groups
 from samestep.optim.muon import Muon, Sharing
 from samestep.optim.optimizer import Optimizer, OptimizerFactory, Piece
 from samestep.optim.trial import Reach, try_optimizer
@@ -31,6 +34,24 @@ class UpdateRule:
         """The numbers in the optimizer's state."""
         sizes = (g.moments * meta_model.get_parameter(name).numel() for g in self.groups for name in g.names)
         return round(sum(sizes))
+
+    def resumed(self, spec: ModelSpec, state_of: Callable[[str, int, Tensor], dict[str, Any]]) -> Self:
+        """The rule of a run that goes on from a checkpoint, whose state says how fused experts trained."""
+        optim, experts = spec.recipe.optim, fused_experts(spec.meta_model)
+        if not (experts and any(group.muon for group in self.groups)):
+            return self
+        had_muon = "momentum" in state_of(experts[0], 0, torch.empty(1))
+        if had_muon == bool(optim.muon.experts):
+            return self
+        if optim.muon.experts != "auto":
+            raise InputError(
+                f"optim.muon.experts: the checkpoint holds {'Muon' if had_muon else 'AdamW'}'s state for "
+                f"{experts[0]}, so that cannot change. Set it to auto to go on, or start a new run."
+            )
+
+        warn("optim.muon.experts: this run began with AdamW for its experts, and goes on with it.")
+        optim = optim.model_copy(update={"muon": optim.muon.model_copy(update={"experts": False})})
+        return replace(self, groups=parameter_groups(spec.meta_model, optim, muon=True))
 
     def build(
         self, spec: ModelSpec, compute: Compute, pieces: Sequence[Piece], sharing: Sharing

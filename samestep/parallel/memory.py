@@ -155,7 +155,7 @@ class MemoryModel:
 
     def _update_bytes(self) -> int:
         names = [name for group in self.rule.groups if group.muon for name in group.names]
-        return scratch_bytes([self.model.get_parameter(name).numel() for name in names])
+        return scratch_bytes([self.model.get_parameter(name).shape for name in names])
 
     def _head_bytes(self, shares: Shares, tokens: int) -> int:
         head, launch = self.model.get_output_embeddings().weight, self.launch

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -96,6 +96,9 @@ class Trainer:
             start = self.run.find_start(world)
             if start is None:  # it is finished
                 return
+            if start.checkpoint:
+                rule = job.rule.resumed(job.spec, start.checkpoint.optimizer_state)
+                self.job = self.run.job = job = replace(job, rule=rule)
             self.progress = start.progress
             self.phase = job.phases.at(max(self.progress.step - 1, 0))
 

@@ -1,14 +1,17 @@
+import json
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
-from samestep import inspect, train
+from samestep import InputError, inspect, train
+from samestep.checkpoint.reading import index_checksum
 from samestep.optim.orthogonal import newton_schulz, quintics
-from tests.plain import initial_model
-from tests.tiny import tiny_recipe
+from tests.plain import initial_model, plain_steps
+from tests.tiny import EXPERTS, assert_same_run, tiny_recipe
 
 
 def by_svd(matrix, iterations=5):
@@ -102,3 +105,69 @@ def test_steps_equal_a_plain_muon_beside_torchs_adamw(tmp_path, text, arch):
 
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=5e-5)
+
+
+class PlainMuon(torch.optim.AdamW):
+    """Takes each matrix by itself, in the groups that say how theirs are stored."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in (group for group in self.param_groups if "transposed" in group):
+            [parameter] = group["params"]
+            group["sum"] = 0.95 * group.get("sum", 0) + parameter.grad
+            ahead, parameter.grad = parameter.grad + 0.95 * group["sum"], None
+            stacks = [tensor.view(-1, *tensor.shape[-2:]) for tensor in (parameter, ahead)]
+            for weight, update in zip(*(s.mT if group["transposed"] else s for s in stacks), strict=True):
+                if update.any():
+                    weight -= group["lr"] * max(1, len(weight) / weight.shape[1]) ** 0.5 * by_svd(update)
+        super().step()
+
+
+def experts_recipe(run, text, arch="mixtral", config=None, **keys):
+    model = {"arch": arch, "config": EXPERTS | (config or {})}
+    optim = {"name": "muon", "muon": {"lr": 0.01}}
+    return tiny_recipe(run, text, model=model, optim=optim, train__steps=2, **keys)
+
+
+@pytest.mark.parametrize(
+    ("arch", "config", "transposed", "experts"),
+    [
+        ("mixtral", {}, False, "auto"),
+        ("mixtral", {}, False, False),
+        ("gpt_oss", {"head_dim": 8}, True, "auto"),
+        ("llama4_text", {"head_dim": 8, "intermediate_size_mlp": 37}, True, True),
+    ],
+)
+def test_each_expert_takes_the_step_of_a_matrix_by_itself(tmp_path, text, arch, config, transposed, experts):
+    recipe = experts_recipe(tmp_path / "run", text, arch, config, optim__muon__experts=experts)
+    train(recipe)
+    model = initial_model(recipe, tmp_path)
+
+    def settings_of(name):
+        layer, _, kind = name.rpartition(".")
+        if kind in ("gate_up_proj", "down_proj") and experts:
+            return {"lr": 0.01, "transposed": transposed}
+        is_linear = ".layers." in name and isinstance(model.get_submodule(layer), torch.nn.Linear)
+        return {"lr": 0.01, "transposed": False} if is_linear and kind == "weight" else {}
+
+    plain_steps(
+        model, recipe, optimizer=partial(PlainMuon, betas=(0.9, 0.95), eps=1e-6), settings_of=settings_of
+    )
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=5e-5)
+
+
+def test_a_run_from_before_muon_reached_experts_goes_on_with_adamw_for_them(tmp_path, text, capsys):
+    recipe, old = experts_recipe(tmp_path / "run", text), {"optim.muon.experts": False}
+    train(recipe, old | {"run_dir": tmp_path / "unbroken"})
+    train(recipe, old | {"train.stop_at_step": 1})
+    [path] = tmp_path.glob("run/checkpoints/*1/index.json")
+    index = json.loads(path.read_text())
+    del index["state"]["recipe"]["optim"]["muon"]["experts"]
+    path.write_text(json.dumps(index | {"xxh3": index_checksum(index)}))
+
+    with pytest.raises(InputError, match=r"optim\.muon\.experts: the checkpoint holds AdamW's state"):
+        train(recipe, {"optim.muon.experts": True})
+    train(recipe)
+    assert "began with AdamW for its experts" in capsys.readouterr().err
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken", 0)

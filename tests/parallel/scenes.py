@@ -9,7 +9,7 @@ import numpy as np
 from samestep import train
 from tests.model.stock import DEEPSEEK
 from tests.own_code import CODE
-from tests.tiny import CONFIGS, record_of, tiny_recipe, write_chat, write_text
+from tests.tiny import CONFIGS, EXPERTS, record_of, tiny_recipe, write_chat, write_text
 
 ON_CPU = {"train__device": "cpu", "train__precision": "fp32"}
 MUON = {
@@ -86,6 +86,7 @@ class Scenes:
             "lora": tuned("gpt2", method="lora", rank=3),
             "muon": MUON,
             "capped": {"model": {"arch": "gemma2", "config": CAPPED}, "train__steps": 2, "code": CODE},
+            "muon-experts": MUON | {"model": {"arch": "mixtral", "config": EXPERTS}, "train__steps": 2},
             "experts": {
                 "model": {"arch": "deepseek_v3", "config": DEEPSEEK},
                 "optim__routing_bias_rate": 0.02,

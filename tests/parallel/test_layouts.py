@@ -91,6 +91,11 @@ def test_takes_the_step_of_one_process(scenes, layout, scene):
     assert_same_run(found, expected)
 
 
+@under("ddp", "zero1", "zero2", "zero3", "fsdp")
+def test_muon_takes_the_step_of_one_process_where_shards_cut_through_an_expert(scenes, layout):
+    assert_same_run(*scenes.both("muon-experts", layout))
+
+
 @under("fsdp", "zero3", "pipeline-copies")
 def test_a_users_code_gives_the_run_and_the_metrics_of_one_process(scenes, layout):
     found, expected = scenes.both("own-lora", layout)
