@@ -22,6 +22,7 @@ class Family:
 FAMILIES = {
     "gpt2": Family(before=("wte", "drop"), after=("ln_f",), added=("wpe",)),
     "gpt_neox": Family(before=("embed_in", "emb_dropout"), after=("final_layer_norm",)),
+    "lfm2": Family(before=("embed_tokens",), after=("embedding_norm",)),
     "llama": Family(before=("embed_tokens",), after=("norm",)),
 }
 

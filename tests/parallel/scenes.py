@@ -24,6 +24,7 @@ CAPPED = CONFIGS["llama"] | {
     "initializer_range": 0.2,
     "final_logit_softcapping": 0.5,
 }
+LFM2 = CONFIGS["llama"] | {"full_attn_idxs": [2], "block_auto_adjust_ff_dim": False, "initializer_range": 0.2}
 RECOMPUTE = {"train__activation_checkpointing": True}
 
 
@@ -87,6 +88,7 @@ class Scenes:
             "muon": MUON,
             "capped": {"model": {"arch": "gemma2", "config": CAPPED}, "train__steps": 2, "code": CODE},
             "muon-experts": MUON | {"model": {"arch": "mixtral", "config": EXPERTS}, "train__steps": 2},
+            "lfm2": MUON | {"model": {"arch": "lfm2", "config": LFM2}, "train__steps": 2},
             "experts": {
                 "model": {"arch": "deepseek_v3", "config": DEEPSEEK},
                 "optim__routing_bias_rate": 0.02,

@@ -96,6 +96,11 @@ def test_muon_takes_the_step_of_one_process_where_shards_cut_through_an_expert(s
     assert_same_run(*scenes.both("muon-experts", layout))
 
 
+@under("zero3", "fsdp", "pipeline")
+def test_blocks_of_two_kinds_take_the_step_of_one_process(scenes, layout):
+    assert_same_run(*scenes.both("lfm2", layout))
+
+
 @under("fsdp", "zero3", "pipeline-copies")
 def test_a_users_code_gives_the_run_and_the_metrics_of_one_process(scenes, layout):
     found, expected = scenes.both("own-lora", layout)
