@@ -9,6 +9,7 @@ import torch
 
 from samestep.checkpoint.bases import base_folder
 from samestep.config import Recipe
+from samestep.config.training import Train
 from samestep.console import counted, is_main_process, warn
 from samestep.data.phases import Phases, open_phases
 from samestep.data.stream import Corpus
@@ -127,8 +128,7 @@ def open_job(
     paths = choose_fast_paths(spec, launch, rule, phases.tokens_after(steps))
     code = code_of(objective, rule, evals or {}, spec)
     evaluator = Evaluator(recipe, corpus, context_of(spec.config) if base else recipe.data.seq_len)
-    if len(phases) == 1:
-        _warn_if_rounded_up(recipe, steps, phases.epochs_after(steps))
+    _warn_if_rounded_up(recipe.train, steps, phases.tokens_after(steps), phases.epochs_after(steps))
     if objective is not None and on_step:
         on_step = _watching(on_step, objective)
     return Job(recipe, launch, phases, spec, chosen, rule, paths, evaluator, evals or {}, on_step, code)
@@ -186,13 +186,13 @@ def _require_placeable(spec: ModelSpec, launch: Launch) -> None:
         )
 
 
-def _warn_if_rounded_up(recipe: Recipe, steps: int, epochs: float) -> None:
-    train, taken = recipe.train, f"{counted(steps, 'step')} of {recipe.train.batch_tokens:,} tokens"
+def _warn_if_rounded_up(train: Train, steps: int, tokens: int, epochs: float) -> None:
+    taken = f"{counted(steps, 'step')} of {tokens // steps:,} tokens"
     if train.epochs and epochs > _NOTABLE * train.epochs:
         finding = (
             f"train.epochs is {train.epochs:g}, but {taken} will make {epochs:,.3g} passes over the data"
         )
-    elif train.tokens and steps * train.batch_tokens > _NOTABLE * train.tokens:
+    elif train.tokens and tokens > _NOTABLE * train.tokens:
         finding = f"train.tokens is {train.tokens:,}, but the run will take {taken}"
     elif epochs > _NOTABLE * steps:
         finding = f"each step will make {epochs / steps:,.3g} passes over the data"

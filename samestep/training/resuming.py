@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samestep.checkpoint.mirror import with_mirrored
 from samestep.checkpoint.reading import Checkpoint, Damaged, checkpoint_folders
 from samestep.checkpoint.run_folder import RunFolder, cut_after
 from samestep.checkpoint.writing import clear_drafts
@@ -64,7 +65,8 @@ def parents(fork: Fork, run: RunFolder, world: World) -> Start:
     parent = RunFolder(user_path(fork.run, "fork.run"))
     if parent.path.resolve() == run.path.resolve():
         raise InputError(f"fork.run: {fork.run} is this run's own folder. Give the fork another run_dir.")
-    folders = world.on_main(lambda: checkpoint_folders(parent.checkpoints))
+    fetched = run.path / ".parent.partial"  # a draft's name, so `rewind` clears it once it is loaded
+    folders = world.on_main(lambda: with_mirrored(parent, fetched, fork.step))
     if not folders:
         raise InputError(f"fork.run: {fork.run} is no run's folder, or has no checkpoint.")
     if fork.step is not None and fork.step not in folders:

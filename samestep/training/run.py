@@ -15,6 +15,7 @@ from samestep.checkpoint.export import export_checkpoint
 from samestep.checkpoint.mirror import Mirror
 from samestep.checkpoint.reading import INDEX, checkpoint_folders
 from samestep.checkpoint.run_folder import FORMAT_VERSION, RunFolder
+from samestep.config import load_recipe
 from samestep.console import say, warn
 from samestep.errors import InputError, first_line
 from samestep.files import user_path, write_json
@@ -240,7 +241,9 @@ class Run:
         try:
             require_same_fork(mirrored, recipe)
             has_moved = Path(mirrored["recipe"]["run_dir"]) != Path(recipe.run_dir)
-            return not (has_moved and self._changes_since(mirrored))
+            was = load_recipe(mirrored["recipe"])
+            differs = was.guard.spikes != recipe.guard.spikes or was.train.precision != recipe.train.precision
+            return not (has_moved and (differs or self._changes_since(mirrored)))
         except InputError:
             return False
 

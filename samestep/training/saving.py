@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from samestep.checkpoint.reading import checkpoint_folders, folder_name
+from samestep.checkpoint.mirror_folder import is_milestone
+from samestep.checkpoint.reading import Checkpoint, Damaged, checkpoint_folders, folder_name
 from samestep.checkpoint.stock import stock_files
 from samestep.checkpoint.writing import Slice, Snapshot, write_checkpoint
 from samestep.console import warn
@@ -145,7 +146,7 @@ class Saver:
             for step, folder in list(checkpoint_folders(self._run.folder.checkpoints).items())[
                 settings.keep :
             ]:
-                if step not in kept and not _divides(settings.keep_every, step):
+                if step not in kept and not _divides(settings.keep_every, step) and not _was_kept(folder):
                     remove(folder)
 
     def _warn_if_slow(self, seconds: float) -> None:
@@ -166,6 +167,13 @@ class Saver:
         size = 4 * (count_trained(job.spec.meta_model) + job.rule.moments(job.spec.meta_model))
         unfit = self._world.device.type == "cpu" or size > COPY_SHARE * psutil.virtual_memory().available
         return self._world.total(unfit) == [0]
+
+
+def _was_kept(folder: Path) -> bool:
+    try:
+        return is_milestone(Checkpoint.open(folder))
+    except Damaged:
+        return False
 
 
 def _divides(every: int | None, step: int) -> bool:

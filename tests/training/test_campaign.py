@@ -152,3 +152,19 @@ def test_inspect_warns_if_a_later_phase_has_other_data(unbroken, phases, text, c
     assert "not what the run" not in capfd.readouterr().err
     inspect(unbroken, {"phases": [phases[0], {"start": 4, "data": {"train": str(text)}}]}, step=5)
     assert "not what the run" in capfd.readouterr().err
+
+
+def test_a_milestone_outlasts_its_key_and_a_lost_disk(tmp_path, text):
+    mirror = {"checkpoint__mirror": str(tmp_path / "mirror")}
+    recipe = tiny_recipe(run := tmp_path / "run", text, checkpoint__keep=1, **mirror)
+    train(recipe, {"checkpoint.keep_every": 2, "train.stop_at_step": 3})
+    train(recipe)
+    assert (run / "checkpoints/step-00000002").is_dir()
+
+    shutil.rmtree(run)
+    with pytest.raises(InputError, match="holds another run"):
+        train(recipe, {"run_dir": tmp_path / "trial", "guard.spikes": "skip"})
+    train(recipe)
+    fork = {"run_dir": tmp_path / "fork", "fork": {"run": run, "step": 2}, "checkpoint.mirror": None}
+    assert_same_run(train(recipe, fork).run_dir, run, 0)
+    assert not list(tmp_path.glob("fork/.*.partial"))

@@ -147,6 +147,13 @@ def test_a_batch_that_is_too_large_for_the_run_is_warned_of(tmp_path, text, caps
     assert f"warning: {warning}" in said if warning else "warning" not in said
 
 
+def test_a_later_phases_batch_that_is_too_large_is_warned_of(tmp_path, text, capsys):
+    phases = [{"start": 1, "train": {"batch_tokens": 16 * 2000}}]
+    length = {"epochs": 1, "batch_tokens": 16, "stop_at_step": 0}
+    train(tiny_recipe(tmp_path, text, train=length, phases=phases))
+    assert "train.epochs is 1, but 2 steps of 16,008 tokens will make 3.7 passes" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_zeros_loss_scale_moves_as_one_process_does(tmp_path, text):
     pytest.importorskip("deepspeed")
