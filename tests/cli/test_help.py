@@ -54,3 +54,18 @@ def test_the_version_is_the_package_s(capsys):
 def test_a_wrong_command_line_exits_with_2(words, capsys):
     assert exits(*words) == 2
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(("first", "frozen"), [("", True), ("sys.modules['torch'] = sys", False)])
+def test_train_freezes_its_imports_only_in_a_process_of_its_own(first, frozen):
+    script = f"""
+import gc, sys
+from samestep.cli.train import _unseen_by_the_collector
+{first}
+before = gc.get_freeze_count()
+with _unseen_by_the_collector():
+    pass
+print(gc.isenabled(), gc.get_freeze_count() > before)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout == f"True {frozen}\n"

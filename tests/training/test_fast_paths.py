@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from samestep import generate, train
 from samestep.model import attention, compiling
 from samestep.model.building import ModelBuilder
+from samestep.model.transform import PLAIN
 from samestep.parallel.launch import Launch, read_launch
 from samestep.training import trials
 from samestep.training.fast_paths import FastPaths
@@ -178,6 +179,20 @@ def test_a_faulty_head_runs_uncompiled(
     monkeypatch.setattr(compiling, "eager_step", step)
     found = run(tmp_path / "fast", text, train__precision="bf16")
     assert_fell_back(found, expected, capsys, "fused_head", reason)
+
+
+def without_slope(outputs, targets, vocabulary, scale, transform, step=compiling.eager_step):
+    loss, d_logits = step(transform(outputs), targets, vocabulary, scale, PLAIN)
+    return loss, d_logits.to(outputs.dtype)
+
+
+@pytest.mark.parametrize(("step", "sound"), [(compiling.eager_step, True), (without_slope, False)])
+def test_the_heads_trial_has_logits_that_a_cap_bends(text, compile_with, monkeypatch, step, sound):
+    recipe = tiny_recipe("unused", text, "gemma2", model__config__num_key_value_heads=1)
+    job = open_job(recipe, Launch("single", 1, "cpu", "bf16"))
+    compile_with("eager")
+    monkeypatch.setattr(compiling, "eager_step", step)
+    assert (Trial(job.spec, job.launch, [], CPU, 2, 16).fault("fused_head") is None) == sound
 
 
 def test_on_cuda_the_head_is_fused_and_tuned_though_the_blocks_are_not_compiled(text, monkeypatch):
