@@ -78,6 +78,8 @@ def try_optimizer(
         _as_found(group, small, whole, states) for group, small in zip(groups, trial.groups, strict=True)
     ]
     _warn_if_overridden(whole.inner)
+    if callable(getattr(whole.inner, "eval", None)):  # as the schedule-free ones have
+        warn(f"optimizer: {name}.eval is never called, so the weights in training are scored and exported.")
     return Findings(whole.inner, found, reach, frozenset().union(*(s.scalars for s in states.values())))
 
 
@@ -135,6 +137,11 @@ def _as_found(group: Group, small: Group, whole: Optimizer, states: dict[str, Pa
     )
 
 
+def _shared_trees(optimizer: Optimizer) -> list[str]:
+    """Sorted, since loading may put the entries in another order."""
+    return sorted(map(json.dumps, optimizer.shared_state().tree["dict"]))
+
+
 class _Ending(NamedTuple):
     optimizers: list[Optimizer]
     changes: dict[str, Tensor]  # how far each tensor has moved
@@ -177,6 +184,10 @@ class _Trial:
         except Exception:  # such as a rule for matrices that is given a vector
             return False
         [whole] = expected.optimizers
+        # Prodigy's sums over all tensors differ at once, though they move its rate only much later.
+        is_spread = len(found.optimizers) > 1
+        if is_spread and any(_shared_trees(one) != _shared_trees(whole) for one in found.optimizers):
+            return False
         trees = {piece.name: whole.state_of(piece).tree for piece in whole.pieces}
         return all(
             (found.changes[name] - change).norm() <= 1e-4 * change.norm() + 1e-9

@@ -145,6 +145,17 @@ class ByIndex(torch.optim.SGD):
         super().step()
 
 
+class Adaptive(torch.optim.SGD):
+    """Like Prodigy: a sum over all tensors sets the rate, once it has grown enough."""
+
+    def step(self):
+        squares = sum(p.grad.square().sum().item() for group in self.param_groups for p in group["params"])
+        for group in self.param_groups:
+            group["squares"] = group.get("squares", 0.0) + squares
+            group["lr"] /= max(1, group["squares"] / 1e20)
+        super().step()
+
+
 SHARDED, PIPELINE = {"zero2", "fsdp"}, {"pipeline"}
 OPTIMIZERS = {
     "odd": (Odd, set()),
@@ -153,7 +164,6 @@ OPTIMIZERS = {
     "adafactor": (torch.optim.Adafactor, SHARDED),
     "muon": (Both, SHARDED),
     "normalised": (Normalised, SHARDED | PIPELINE),
-    "by-index": (ByIndex, SHARDED | PIPELINE),
     "noisy": (Noisy, SHARDED | PIPELINE),
 }
 
@@ -177,6 +187,14 @@ def test_an_optimizer_resumes_to_the_bit_and_is_refused_only_where_it_would_diff
             refused[layout] = str(error)
     assert refused.keys() == refusing
     assert all(message.startswith("optimizer: ") and "DDP" in message for message in refused.values())
+
+
+@pytest.mark.parametrize("optimizer", [ByIndex, Adaptive])
+def test_numbers_that_would_differ_between_processes_keep_an_optimizer_off_a_pipeline(text, optimizer):
+    recipe = tiny_recipe("unused", text)
+    assert plan(recipe, layout="ddp", gpus=2, optimizer=optimizer).steps == 4
+    with pytest.raises(InputError, match="depends on others"):
+        plan(recipe, {"parallel.pipeline_stages": 2}, layout="pipeline", gpus=2, optimizer=optimizer)
 
 
 def test_plan_counts_the_optimizers_own_state_and_verify_takes_the_code(text):
@@ -312,11 +330,14 @@ def test_a_random_sum_resumes_to_the_bit_and_the_callers_generator_is_left_alone
 
 def test_settings_that_would_not_take_effect_are_told(tmp_path, text, capsys):
     recipe, loss = tiny_recipe(tmp_path, text, train__stop_at_step=1, eval__tokens=0), objective(total)
-    optimizer = partial(torch.optim.AdamW, lr=1e-5)
+    optimizer = partial(type("Averaging", (torch.optim.AdamW,), {"eval": print}), lr=1e-5)
     train(recipe, objective=loss, optimizer=optimizer, on_step=lambda line: setattr(loss, "at", line["step"]))
-    first, second = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    first, second, third = [
+        line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")
+    ]
     assert "lr=1e-05 has no effect" in first
-    assert "on_step changed the objective's `at`" in second
+    assert "Averaging.eval is never called" in second
+    assert "on_step changed the objective's `at`" in third
 
 
 def test_a_run_begun_without_code_is_not_resumed_with_some(tmp_path, text):
