@@ -109,7 +109,7 @@ def _warn_if_overridden(optimizer: torch.optim.Optimizer) -> None:
     """As in `partial(Adam, lr=1e-4)`: torch takes that for the groups that have no rate, and all have one."""
     arguments = inspect.signature(type(optimizer)).parameters
     for key in sorted({"lr", "weight_decay"} & arguments.keys()):
-        given = getattr(optimizer, "defaults", {}).get(key)
+        given: Any = getattr(optimizer, "defaults", {}).get(key)
         usual = [None, arguments[key].default, *(group.get(key) for group in optimizer.param_groups)]
         if given not in usual:
             warn(
