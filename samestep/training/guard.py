@@ -12,6 +12,7 @@ from statistics import median
 from typing import Any
 
 from samestep.config import Recipe
+from samestep.config.campaign import PhaseChange, PhaseData
 from samestep.console import warn
 from samestep.data.phases import Phases
 from samestep.errors import TrainingError
@@ -29,6 +30,10 @@ SPREADS = 8
 LEAST_SHARE, LEAST_LOSS = 0.15, 0.25
 LEAST_NORM_RATIO = 8
 FAR_SHARE, FAR_LOSS = 0.3, 0.5  # a run that ends further above the level than both has diverged
+RISEN_SPREADS, UNVALIDATED_SPREADS = (
+    1,
+    4,
+)  # and so has one whose level is that far up, and so many spreads more
 
 PATIENCE = 10  # a loss that is high for so many steps stays high
 ENDING_STEPS = 3  # or for so many, at the run's end
@@ -45,7 +50,7 @@ class Guard:
         self._progress, self._recipe, self._mode = progress, recipe, recipe.guard.spikes
         self._guessing = math.log(vocabulary)
         self._scale = LossScale(**saved.get("loss_scale") or {}) if launch.precision == "fp16" else None
-        self._phase_starts = {phase.start for phase in recipe.phases}
+        self._phases = {phase.start: phase for phase in recipe.phases}
         self.marks: dict[str, Any] = {}  # for the line of the step that it last judged
         if self._mode == "off":
             progress.guard = Baseline()
@@ -59,7 +64,12 @@ class Guard:
     @property
     def is_healthy(self) -> bool:
         """Whether the last step gave no reason to doubt the weights."""
-        return not (self._progress.guard.doubted or self._progress.nonfinite_streak)
+        return not (self._progress.guard.doubted or self._progress.nonfinite_streak or self._has_risen())
+
+    @property
+    def is_high(self) -> bool:
+        """Whether the loss is finite, but well above where it has been."""
+        return bool(self._progress.guard.high or self._has_risen()) and not self._progress.nonfinite_streak
 
     def state(self) -> dict[str, Any]:
         return {"loss_scale": self._scale and dataclasses.asdict(self._scale)}
@@ -92,10 +102,9 @@ class Guard:
 
     def kept_step(self) -> int | None:
         """Of the checkpoint that must not be rotated away."""
-        guard = self._progress.guard
         # In the first steps there is no level to be near, so only a plain failure holds up the rotation.
-        has_reason = len(guard.losses) >= LEAST_STEPS or self._mode == "rollback" or not self.is_healthy
-        return guard.healthy_step if has_reason else None
+        has_reason = self._progress.step >= LEAST_STEPS or self._mode == "rollback" or not self.is_healthy
+        return self._progress.guard.healthy_step if has_reason else None
 
     def failure(self, *, last: bool) -> str | None:
         """Why the run cannot go on from here as it is, or end here."""
@@ -105,21 +114,23 @@ class Guard:
         if last and progress.line.get("val_loss", 0) is None:
             return f"the validation loss after step {step} is not finite"
 
-        if not guard.high:
+        if not (guard.high or self._has_risen()):
             return None
         level, loss = median(guard.losses[-LEVEL_STEPS:]), progress.line.get("loss") or math.inf
         best = min(level, guard.lowest if guard.lowest is not None else level)
-        is_far = loss > best + max(FAR_SHARE * abs(best), FAR_LOSS)
         patience = {"rollback": PATIENCE, "skip": MOST_SKIPPED}.get(self._mode, math.inf)
-        if guard.high >= patience or (last and is_far and guard.high >= ENDING_STEPS):
+        if guard.high >= patience or (last and loss > _far_above(best) and guard.high >= ENDING_STEPS):
             rise = f"the loss was {best:.4g}, rose at step {step - guard.high + 1}"
             return f"the run has diverged: {rise}, and is {loss:.4g} at step {step}"
+        if last and progress.reported and self._ends_risen():
+            return f"the run has diverged: the loss was {best:.4g}, and is about {level:.4g} at step {step}"
         return None
 
     def can_roll_back(self) -> bool:
         guard = self._progress.guard
         has_tries = guard.tries < self._recipe.guard.max_rollbacks
-        return self._mode == "rollback" and guard.healthy_step is not None and has_tries
+        is_gradual = self.is_high and not guard.high  # then no rows are to blame
+        return self._mode == "rollback" and guard.healthy_step is not None and has_tries and not is_gradual
 
     def rolled_back(self, earlier: Progress, phases: Phases, failure: str) -> Progress:
         """The healthy checkpoint's progress, with the rows that led here passed over.
@@ -148,7 +159,7 @@ class Guard:
 
     def error(self, failure: str) -> TrainingError:
         guard = self._progress.guard
-        if not guard.high:
+        if not (guard.high or self.is_high):
             return TrainingError(
                 f"{failure}. No such step was applied. Lower optim.lr or, in fp16, use bf16; the same "
                 "command then resumes from the last checkpoint."
@@ -165,13 +176,17 @@ class Guard:
 
     def _is_spike(self, outcome: Outcome) -> bool:
         progress, guard = self._progress, self._progress.guard
-        if progress.step in self._phase_starts and not guard.high:  # other rows have another loss
-            guard.forget()
+        if not progress.step and (validated := progress.line.get("val_loss")) is not None:
+            # A pretrained model may be ruined before there is a level. One batch alone may be an easy one.
+            guard.lowest = max(outcome.loss, validated)
+        if progress.step in self._phases and guard.high < ENDING_STEPS:
+            self._begin_phase(self._phases[progress.step])
 
         excess = self._excess(outcome.loss)
         guard.high, guard.doubted = (guard.high + 1) * (excess > 1), (guard.doubted + 1) * (excess > 0.5)
         if not guard.doubted:
-            guard.healthy_step = guard.healthy_step if guard.unproven_step is None else guard.unproven_step
+            if guard.unproven_step is not None and self._is_near_lowest(outcome.loss):
+                guard.healthy_step = guard.unproven_step
             guard.tries *= progress.step < guard.failed_at + FORGIVEN_AFTER
         guard.unproven_step = None
 
@@ -179,6 +194,8 @@ class Guard:
         guard.steep = (guard.steep + 1) * is_steep
         if guard.steep >= PATIENCE:  # with the loss as it was, that is the norm's new level
             guard.norms, guard.steep = [], 0
+        if guard.high == 1 and progress.step < min(self._recipe.schedule.warmup_steps, WINDOW):
+            return False  # a young model's loss may leap for one step, and come back by itself
         if guard.high or is_steep:
             self._tell(outcome)
             return True
@@ -189,6 +206,37 @@ class Guard:
             level = median(guard.losses[-LEVEL_STEPS:])
             guard.lowest = level if guard.lowest is None else min(guard.lowest, level)
         return False
+
+    def _begin_phase(self, phase: PhaseChange) -> None:
+        """Another batch has another noise, and other rows have another loss too."""
+        guard, lowest = self._progress.guard, None
+        if self._has_risen():
+            lowest = guard.lowest
+        elif phase.data == PhaseData() and len(guard.losses) >= LEAST_STEPS:
+            lowest = median(guard.losses)
+        guard.forget()
+        guard.lowest = lowest
+
+    def _is_near_lowest(self, loss: float) -> bool:
+        """With no allowance for noise: to keep too old a checkpoint does little harm."""
+        losses, lowest = self._progress.guard.losses, self._progress.guard.lowest
+        level = median(losses[-LEVEL_STEPS:] or [loss])
+        level = level if len(losses) >= LEAST_STEPS else max(level, loss)
+        return lowest is None or level <= _far_above(lowest)
+
+    def _has_risen(self, spreads: float = RISEN_SPREADS) -> bool:
+        """Whether the level itself is far up, as when the noise grew with it and hid each spike."""
+        losses, lowest = self._progress.guard.losses, self._progress.guard.lowest
+        if lowest is None or len(losses) < ENDING_STEPS:
+            return False
+        return median(losses[-LEVEL_STEPS:]) > _far_above(lowest) + spreads * _spread(losses)
+
+    def _ends_risen(self) -> bool:
+        """Harder rows raise the level too, but not the validation loss."""
+        validated, best = self._progress.line.get("val_loss"), self._progress.best_val_loss
+        if validated is None or best is None:
+            return self._has_risen(UNVALIDATED_SPREADS)
+        return self._has_risen() and validated > _far_above(best)
 
     def _excess(self, loss: float) -> float:
         """How far above the level, where more than 1 is a spike."""
@@ -205,9 +253,10 @@ class Guard:
         return max(sudden, creeping if creeping > 1 else 0.0)
 
     def _is_steep(self, norm: float) -> bool:
-        """Not in the warm-up, where the norm is restless."""
+        """Not until it has a level from after the warm-up, where it is restless."""
         norms = [math.log(one) for one in self._progress.guard.norms if one > 0]
-        if len(norms) < LEAST_STEPS or self._progress.step < self._recipe.schedule.warmup_steps or not norm:
+        since_warm_up = self._progress.step - self._recipe.schedule.warmup_steps
+        if min(len(norms), since_warm_up) < LEAST_STEPS or not norm:
             return False
         margin = max(SPREADS * _spread(norms), math.log(LEAST_NORM_RATIO))
         return math.log(norm) > median(norms[-LEVEL_STEPS:]) + margin
@@ -221,6 +270,10 @@ class Guard:
                 f"{outcome.loss:.4g} and gradient norm {outcome.grad_norm:.3g}, after about {usual[0]:.4g} "
                 f"and {usual[1]:.3g}."
             )
+
+
+def _far_above(loss: float) -> float:
+    return loss + max(FAR_SHARE * abs(loss), FAR_LOSS)
 
 
 def _spread(values: Iterable[float]) -> float:

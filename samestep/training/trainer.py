@@ -213,7 +213,7 @@ class Trainer:
         elif guard.can_roll_back():
             self._roll_back(failure)
         else:
-            if progress.guard.high and not progress.nonfinite_streak:
+            if guard.is_high:
                 self.saver.save(progress)  # the user may judge otherwise
             raise guard.error(failure)
 

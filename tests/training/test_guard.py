@@ -128,13 +128,36 @@ def test_a_run_that_ends_diverged_fails_and_keeps_its_last_healthy_checkpoint(tm
     assert train(recipe, {"optim.lr": 1, "guard.spikes": "off"}).status == "finished"
 
 
-def spikes_in(losses, norms=None, **keys):
+def test_a_tuning_run_that_is_ruined_in_its_first_steps_fails(tmp_path, rolled):
+    """The loss rises before there is a level, and then settles below that of a guess."""
+    data, run = write_planted(tmp_path / "train.npy"), tmp_path / "run"
+    keys = {"train.steps": 16, "optim.lr": 0.35, "schedule.name": "constant", "checkpoint.every": 1}
+    recipe = planted_recipe(run, data, **keys).model_dump() | {"model": {"pretrained": rolled / "model"}}
+    for _ in range(2):
+        with pytest.raises(
+            TrainingError, match=r"has diverged.*is about .* at step 16.*No checkpoint is healthy"
+        ):
+            train(recipe)
+    assert (record_of(run)["status"], (run / "model").exists()) == ("failed", False)
+    assert kept(run) == [16]
+
+
+def test_the_healthy_checkpoint_is_kept_at_a_phases_start(tmp_path):
+    data, phases = write_planted(tmp_path / "train.npy"), [{"start": 14, "data": {"seq_len": 32}}]
+    recipe = planted_recipe(tmp_path / "run", data, phases=phases, checkpoint__every=1)
+    assert kept(train(recipe, {"train.stop_at_step": 16}).run_dir) == [15, 16]
+
+
+def spikes_in(losses, norms=None, validated=(None, None), **keys):
+    """`validated` are the validation losses at the start and at the end."""
     progress, found = Progress(), []
+    progress.report({"val_loss": validated[0]} if validated[0] else {})
     guard = Guard(progress, load_recipe({}, keys), 256, SimpleNamespace(precision="fp32"), {})
     for loss, norm in zip(losses, norms or [1.0] * len(losses), strict=True):
         guard.admits(Outcome(loss, 0, norm, {}))
         progress.step, progress.line = progress.step + 1, {"loss": loss}
         found += [progress.step] * ("spike" in guard.marks)
+    progress.report({"val_loss": validated[1]} if validated[1] else {})
     return found, guard.failure(last=True)
 
 
@@ -165,3 +188,27 @@ def test_a_phase_has_a_level_of_its_own_unless_the_run_had_diverged():
     phases = [{"start": 50, "data": {"seq_len": 2048}}]
     assert spikes_in([1.0] * 50 + [4.0] * 50, phases=phases) == ([], None)
     assert spikes_in([1.0] * 45 + [4.0] * 55, phases=phases)[0] == list(range(46, 101))
+    assert spikes_in([1.0] * 49 + [4.0] * 51, phases=phases) == ([50], None)
+
+
+def test_a_phase_that_changes_only_the_batch_keeps_the_level():
+    phases = [{"start": 50, "train": {"batch_tokens": 2048}}]
+    assert spikes_in(noisy([3.0] * 50, 0.3) + [3.0] * 50, phases=phases)[1] is None
+    assert "has diverged" in spikes_in([1.0] * 50 + [4.0] * 50, phases=phases)[1]
+
+
+def test_a_rise_that_noise_hides_has_diverged_if_the_validation_agrees():
+    losses = [2 + step / 100 + 0.25 * (-1) ** step for step in range(400)]
+    assert spikes_in(losses, validated=(5, 6))[1] is None  # as it began
+    assert spikes_in(losses, validated=(2, 6)) == spikes_in(losses)
+    assert spikes_in(losses) == ([], "the run has diverged: the loss was 1.86, and is about 5.74 at step 400")
+
+
+def test_one_easy_first_batch_is_not_the_level_to_come_back_to():
+    assert spikes_in([0.1, *noisy([3.0] * 30, 0.1)], validated=(3, 4.5)) == ([], None)
+
+
+def test_one_leap_early_in_the_warm_up_is_no_spike():
+    warm_up = {"schedule": {"warmup_steps": 100}}
+    losses = [3.0] * 18 + [7.7] + [3.0] * 11 + [7.7] * 2 + [3.0] * 47 + [7.7] + [3.0] * 20
+    assert spikes_in(losses, **warm_up) == ([32, 80], None)
