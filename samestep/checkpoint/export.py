@@ -10,12 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from samestep.checkpoint.casting import cast_model, require_dtype
 from samestep.checkpoint.merging import write_adapter, write_weights
 from samestep.checkpoint.mirror import with_mirrored
 from samestep.checkpoint.reading import INDEX, STOCK, Checkpoint, Damaged, checkpoint_folders
 from samestep.checkpoint.run_folder import RunFolder, open_run
 from samestep.checkpoint.stock import make_portable
-from samestep.checkpoint.tensor_files import cast_model, require_dtype
 from samestep.config import load_recipe
 from samestep.console import say, warn
 from samestep.data.locking import locked

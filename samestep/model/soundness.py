@@ -1,17 +1,12 @@
-"""Checks on a model's weights before training: no token sees what it must not, and replies can end."""
-
-from collections.abc import Sequence
+"""A check on a model's weights before training: no token sees what it must not."""
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from samestep.console import is_main_process, warn
-from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 from samestep.model.anatomy import has_experts
 from samestep.model.scorer import Scorer
-from samestep.model.spec import ModelSpec
 
 _LENGTH = 16
 # A sound model's losses do not move at all. An untrained one that leaks moves them by only 1e-4 or so.
@@ -22,9 +17,6 @@ _TOLERANCE = 1e-5
 _FILLINGS = (0, 1, 1, 0, 1, 0)
 # A token's place in that matmul does move. Equal rows show how much that rounds; this many times it passes.
 _ROUNDING_MARGIN = 4
-
-# Rows that never trained lie closer together than this share of a usual row's distance from the mean.
-_ALIKE = 0.1
 
 
 def require_sound_attention(scorer: Scorer, meta_model: PreTrainedModel, *, packed: bool) -> None:
@@ -65,29 +57,3 @@ def _spread(losses: Tensor, fillings: Tensor) -> float:
     equal_rows = (losses[fillings == filling] for filling in (0, 1))
     ranges = torch.cat([found.amax(0) - found.amin(0) for found in equal_rows])
     return max(ranges[ranges.isfinite()].tolist(), default=0.0)
-
-
-def warn_if_cannot_stop(spec: ModelSpec, tokenizer: Tokenizer, stop_ids: Sequence[int]) -> None:
-    """A base model never met a chat template's tokens, so its head gives them all much the same logit."""
-    head = spec.meta_model.get_output_embeddings()
-    if not (is_main_process() and spec.pretrained) or head is None:
-        return
-    if any(parameter.requires_grad for parameter in head.parameters()):
-        return
-
-    name = next(name for name, found in spec.meta_model.named_parameters() if found is head.weight)
-    rows = spec.initial(name)[: tokenizer.vocab_size]
-    usual = _distances(rows, rows.mean(0)).median()
-    for token in stop_ids:
-        if twins := int((_distances(rows, rows[token]) <= _ALIKE * usual).sum()) - 1:
-            warn(
-                f"tuning.method: {spec.recipe.tuning.method} freezes the head, which cannot "
-                f"tell the stop token {tokenizer.decode([token])} from {twins:,} more that this model never "
-                "learnt, so its replies may never stop. Set data.chat.template=plain, whose replies end with "
-                "the end-of-text token; or tuning.method=full; or start from an instruction-tuned model."
-            )
-
-
-def _distances(rows: Tensor, row: Tensor) -> Tensor:
-    # Through a matmul, small distances would be lost to rounding.
-    return torch.cdist(rows, row[None], compute_mode="donot_use_mm_for_euclid_dist")[:, 0]

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from samestep.checkpoint.casting import stored_dtype
 from samestep.checkpoint.mirror_folder import MirrorFolder
 from samestep.checkpoint.reading import Checkpoint, checkpoint_folders
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.checkpoint.tensor_files import stored_dtype
 from samestep.config import Overrides, RecipeLike, load_recipe
 from samestep.console import counted, warn
 from samestep.data.phases import Phase
@@ -21,7 +21,7 @@ from samestep.objectives.base import Objective
 from samestep.optim.optimizer import OptimizerFactory
 from samestep.parallel.memory import GIB, capacity_of
 from samestep.planning.hardware import fake_launch
-from samestep.publishing.uploader import FREE_BYTES, is_foreseeable, storage, warn_if_unmet
+from samestep.publishing.cadence import FREE_BYTES, is_foreseeable, storage, warn_if_unmet
 from samestep.training.identity import changes_since, require_own_repository
 from samestep.training.job import Job, open_job
 from samestep.training.summary import aligned, summarise

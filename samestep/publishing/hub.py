@@ -68,7 +68,7 @@ def push(
     if private is None:
         private = planned.private or repo_id != planned.repo_id
     if dtype is not None:
-        from samestep.checkpoint.tensor_files import require_dtype
+        from samestep.checkpoint.casting import require_dtype
 
         require_dtype(dtype)
 

@@ -46,7 +46,7 @@ def upload(
             step = _step_of(checkpoint)
             export_checkpoint(checkpoint, model, dtype=dtype, trust_remote_code=trust_remote_code)
         elif dtype != "fp32":
-            from samestep.checkpoint.tensor_files import cast_model
+            from samestep.checkpoint.casting import cast_model
 
             cast_model(run.model, model, dtype)
         else:

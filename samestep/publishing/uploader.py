@@ -1,4 +1,4 @@
-"""Uploads while training goes on: which checkpoints are due, their storage on the Hub, and the queue.
+"""Uploads while training goes on.
 
 A process of its own does the work. It cannot touch training's random state or hold its interpreter lock,
 it may run out of memory without ending the run, and it can be ended in the middle of a transfer.
@@ -11,26 +11,22 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.config import Recipe
 from samestep.config.services import Hub
 from samestep.console import say, warn
 from samestep.errors import first_line
+from samestep.publishing.cadence import is_due, warn_if_unmet
 
 # Checkpoints that the run has rotated away may wait for their upload up to either limit.
 BACKLOG_CHECKPOINTS = 1
 BACKLOG_BYTES = 2 << 30
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "ACCELERATE_", "FSDP_", "TORCHELASTIC_")
-
-FREE_BYTES = 100 * 10**9  # of private storage, on a free account
 
 
 @dataclass(frozen=True)
@@ -218,41 +214,3 @@ def _start_process() -> subprocess.Popen[str]:
         env=environment,
         start_new_session=True,  # Ctrl-C is for the trainer, which decides what becomes of the uploads
     )
-
-
-def is_due(hub: Hub, step: int, previous: int) -> bool:
-    """Whether the checkpoint of `step` is pushed. `previous` is the step of the one before it, or 0."""
-    return hub.checkpoints and (not hub.every or step // hub.every > previous // hub.every)
-
-
-def warn_if_unmet(recipe: Recipe) -> None:
-    hub, saved = recipe.hub, recipe.checkpoint.every
-    if hub.repo_id and hub.checkpoints and hub.every and (not saved or hub.every % saved):
-        warn(
-            f"hub.every ({hub.every}) is no multiple of checkpoint.every ({saved}), and only checkpoints are "
-            "pushed. Each push waits for the next checkpoint."
-        )
-
-
-def is_foreseeable(recipe: Recipe) -> bool:
-    """Whether the recipe alone says how many checkpoints are pushed."""
-    hub, saving = recipe.hub, recipe.checkpoint
-    return not (hub.checkpoints and (saving.every_minutes or saving.keep_best))
-
-
-def storage(recipe: Recipe, saved: Iterable[int], model: int, shared: int) -> dict[str, int]:
-    """Bytes on the Hub, for the checkpoints foreseen at the steps `saved`, of which the last ends the run.
-
-    Each push adds `model` bytes. The Hub stores equal files once: the `shared` bytes that every push
-    repeats, and the weights on main if the last checkpoint has a branch.
-    """
-    hub, steps = recipe.hub, sorted(saved)
-    if not is_foreseeable(recipe) and (hub.every or hub.keep):  # then these keys give the most there can be
-        steps = sorted({*range(0, steps[-1], hub.every or 1)[1:], steps[-1]})
-    due = [is_due(hub, step, previous) for previous, step in pairwise([0, *steps])]
-
-    pushed, main = sum(due), not due[-1]
-    kept = min(pushed, hub.keep or pushed)
-    held = kept + main
-    most = max(held, min(pushed, kept + 1))  # the oldest goes only once the new one has arrived
-    return {"model": model, "total": held * model + shared, "peak": most * model + shared}

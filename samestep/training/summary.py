@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from samestep.console import counted, say, warn
 from samestep.model.anatomy import count_parameters, count_trained
-from samestep.model.soundness import warn_if_cannot_stop
+from samestep.model.stopping import warn_if_cannot_stop
 from samestep.optim.groups import Group
 from samestep.parallel.layout import Layout
 from samestep.parallel.micro_batching import MicroBatching

@@ -5,8 +5,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from samestep import load_recipe, train
 from samestep.data.tokenizers import load_tokenizer
 from samestep.model.pretrained import Pretrained
-from samestep.model.soundness import warn_if_cannot_stop
 from samestep.model.spec import ModelSpec
+from samestep.model.stopping import warn_if_cannot_stop
 from tests.tiny import CONFIGS, tiny_recipe
 
 STOP = 256
