@@ -12,8 +12,8 @@ from benchmarks.harness import ROOT, Row, Run, alternate, median, nanogpt, pytho
 
 REFERENCE_LOSS = 1.898  # of nanoGPT's CPU command, over the whole validation split
 STEP_TOKENS = 768
-FULL_STEPS, SHORT_STEPS = 2000, 400
-SEEDS = (1, 2, 3)  # the recipe was tuned on others, and on a slice of the training split
+FULL_STEPS, SHORT_STEPS, WEB_STEPS = 2000, 200, 400
+SEEDS = (1, 2, 3)  # the recipes were tuned on others, and on a slice of the training split
 
 _CPU_COMMAND = {"block_size": 64, "batch_size": 12, "n_layer": 4, "n_head": 4, "n_embd": 128, "beta2": 0.99}
 
@@ -21,7 +21,7 @@ _CPU_COMMAND = {"block_size": 64, "batch_size": 12, "n_layer": 4, "n_head": 4, "
 def measure(text: Path, checkout: Path | None, repeats: int) -> list[Row]:
     """The short run, which is timed beside nanoGPT's whole one."""
     seeds = iter(range(SEEDS[0], 1000))
-    contenders = {"samestep": {"eager": lambda out: _ours(text, SHORT_STEPS, next(seeds), out)}}
+    contenders = {"samestep": {"eager": lambda out: _ours("speedrun-char", text, next(seeds), out)}}
     if checkout:
         whole = partial(_theirs, text, checkout, FULL_STEPS, 1e-3, 100)
         contenders["nanoGPT"] = {"eager": partial(whole, False), "compiled": partial(whole, True)}
@@ -29,7 +29,7 @@ def measure(text: Path, checkout: Path | None, repeats: int) -> list[Row]:
 
     runs = results["samestep"][1]
     ours = f"{_mean_loss(runs)} in {median(runs, _seconds):.1f} s"
-    work = f"Shakespeare, {SHORT_STEPS * STEP_TOKENS:,} tokens"
+    work = f"Shakespeare, {runs[0].facts['tokens']:,} tokens"
     if not checkout:
         return [Row(work, f"nanoGPT: {REFERENCE_LOSS}, not timed", ours, "", f"{REFERENCE_LOSS}")]
 
@@ -37,18 +37,18 @@ def measure(text: Path, checkout: Path | None, repeats: int) -> list[Row]:
     reached = f"{_mean_loss(theirs[:1])} in {median(theirs, _seconds):.1f} s"
     peer = f"nanoGPT, on {FULL_STEPS * STEP_TOKENS:,}: {reached} ({variant})"
     ratio = median(runs, _seconds) / median(theirs, _seconds)
-    return [Row(work, peer, ours, f"{ratio:.2f}x the time", f"{REFERENCE_LOSS} in 0.25x")]
+    return [Row(work, peer, ours, f"{ratio:.3f}x the time", f"{REFERENCE_LOSS} in 0.125x")]
 
 
 def measure_losses(text: Path, checkout: Path | None) -> list[Row]:
     """What needs no clock: the loss on nanoGPT's budget, and nanoGPT's on the short one."""
     with tempfile.TemporaryDirectory() as scratch:
-        runs = [_ours(text, FULL_STEPS, seed, Path(scratch, f"run{seed}")) for seed in SEEDS]
+        runs = [_ours("shakespeare-char", text, seed, Path(scratch, f"run{seed}")) for seed in SEEDS]
         work = f"Shakespeare, {FULL_STEPS * STEP_TOKENS:,} tokens"
         rows = [Row(work, f"nanoGPT: {REFERENCE_LOSS}", _mean_loss(runs), "", "1.59")]
         if checkout:
             tried = {
-                rate: _theirs(text, checkout, SHORT_STEPS, rate, 40, False, Path(scratch, f"theirs{rate}"))
+                rate: _theirs(text, checkout, SHORT_STEPS, rate, 20, False, Path(scratch, f"theirs{rate}"))
                 for rate in (2e-3, 4e-3, 8e-3, 1.6e-2)
             }
             rate = min(tried, key=lambda rate: tried[rate].facts["val_loss"])
@@ -58,11 +58,11 @@ def measure_losses(text: Path, checkout: Path | None) -> list[Row]:
 
 
 def measure_web_text(documents: Path) -> list[Row]:
-    """The same model and short budget on other text: Muon beside AdamW at the best of three rates."""
+    """`shakespeare-char` on other text: Muon beside AdamW at the best of three rates."""
     keys = {
         "tokenizer": "bytes",
         "data.train": documents,
-        "train.steps": SHORT_STEPS,
+        "train.steps": WEB_STEPS,
         "eval.every": 0,
         "samples.prompts": [],
     }
@@ -79,7 +79,7 @@ def measure_web_text(documents: Path) -> list[Row]:
     peer = f"samestep's AdamW (rate {rate:g}): {losses[rate]:.3f}"
     return [
         Row(
-            f"{documents.name} as bytes, {SHORT_STEPS * STEP_TOKENS:,} tokens",
+            f"{documents.name} as bytes, {WEB_STEPS * STEP_TOKENS:,} tokens",
             peer,
             f"Muon: {muon:.3f}",
             "",
@@ -88,9 +88,8 @@ def measure_web_text(documents: Path) -> list[Row]:
     ]
 
 
-def _ours(text: Path, steps: int, seed: int, out: Path) -> Run:
-    keys = {"data.train": text, "train.steps": steps, "seed": seed, "eval.every": 0, "samples.prompts": []}
-    return samestep("shakespeare-char", out, keys)
+def _ours(recipe: str, text: Path, seed: int, out: Path) -> Run:
+    return samestep(recipe, out, {"data.train": text, "seed": seed, "eval.every": 0, "samples.prompts": []})
 
 
 def _theirs(
