@@ -154,6 +154,15 @@ def test_the_headline_is_the_real_recipe_and_no_earlier_part_can_take_its_time(t
     assert sum(part.share for part in [*earlier, headline]) < 1
 
 
+def test_the_speedrun_is_timed_next_for_30_steps_of_its_own_size(tmp_path):
+    name, *overrides = speed.speed_parts(speed.Size(), tmp_path)[1].words[3:]
+    timed, real = load_recipe(name, overrides), load_recipe("speedrun-124m")
+
+    assert timed.model.config == real.model.config | {"vocab_size": 50257}
+    assert (timed.optim, timed.train.batch_tokens) == (real.optim, real.train.batch_tokens)
+    assert timed.train.stop_at_step == 30
+
+
 def test_a_row_leaves_out_the_first_step_and_shows_fallbacks(tmp_path):
     part = speed.speed_parts(speed.Size(), tmp_path)[0]
     (run := tmp_path / part.name).mkdir()
@@ -221,5 +230,5 @@ def test_the_rehearsal_passes_without_the_packages_that_it_says_it_does_not_use(
     assert {result["status"] for result in found} == {"passed"}
     assert list(dict.fromkeys(result["kind"] for result in found)) == ["setup", "test", "tests", "benchmark"]
     rates = [result["tokens_per_s"] for result in found if result["kind"] == "benchmark"]
-    assert len(rates) == 6
+    assert len(rates) == 7
     assert all(f"| {rate:,.0f} |" in (tmp_path / "report.md").read_text() for rate in rates)

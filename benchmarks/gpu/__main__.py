@@ -35,7 +35,7 @@ def _arguments() -> argparse.Namespace:
         type=int,
         help="in every program's step, in place of the recipe's; 32 needs about 60 GiB in fp32",
     )
-    parser.add_argument("--steps", type=int, help="of each program; the first is not counted")
+    parser.add_argument("--steps", type=int, help="of each program, and a third of the speedrun's")
     args = parser.parse_args()
 
     for flag, bound in [("minutes", 0), ("rows", 0), ("steps", 1)]:

@@ -1,7 +1,7 @@
-"""GPT-2 124M on random tokens: the recipe itself, its variants, and a plain loop as the peer."""
+"""GPT-2 124M on random tokens: the recipe itself, its variants, a plain loop, and `speedrun-124m`."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from benchmarks.harness import Run, peer_run, peer_words, train_run, train_words
 
 TARGET_ON_H100 = 500_000  # tokens/s
 LLM_C_ON_H100 = 468_000
+SPEEDRUN = "speedrun-124m"
 HEADER = (
     "| Program | Tokens a step | Tokens/s | MFU of bf16's peak | Peak GiB | Fallbacks |\n"
     "|---|---|---|---|---|---|"
@@ -25,18 +26,22 @@ class Size:
     plain_rows: int = 32  # that the plain loop takes at once
     seq_len: int = 1024
     steps: int = 10
-    config: dict[str, int] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
     device: str = "cuda"
+    speedrun_config: dict[str, Any] = field(default_factory=dict)
 
 
-REHEARSAL = Size(4, 2, 32, 3, {"n_layer": 1, "n_head": 2, "n_embd": 32}, "cpu")
+_TINY_LFM2 = {"num_hidden_layers": 2, "full_attn_idxs": [1], "hidden_size": 48, "intermediate_size": 32}
+REHEARSAL = Size(4, 2, 32, 3, {"n_layer": 1, "n_head": 2, "n_embd": 32}, "cpu", _TINY_LFM2)
 
 
 def speed_parts(size: Size, scratch: Path) -> list[Part]:
     """The headline, and then the rest by how much they tell. The shares allow for a cold compile cache."""
     data = write_tokens(scratch / "data", 1 << 23, 256)
+    speedrun = replace(size, steps=3 * size.steps, config=size.speedrun_config)
     parts = [
         _ours("samestep, compiled", 0.3, size, data, {}),
+        _ours(SPEEDRUN, 0.36, speedrun, data, {}, recipe=SPEEDRUN),
         _ours("samestep, uncompiled", 0.16, size, data, {"train.compile": False}),
         _ours(
             "samestep, coordinate-descent tuning", 0.3, size, data, {"train.coordinate_descent_tuning": True}
@@ -50,7 +55,9 @@ def speed_parts(size: Size, scratch: Path) -> list[Part]:
     return parts
 
 
-def _ours(name: str, share: float, size: Size, data: Path, variant: dict[str, Any]) -> Part:
+def _ours(
+    name: str, share: float, size: Size, data: Path, variant: dict[str, Any], recipe: str = "gpt2-124m"
+) -> Part:
     run_dir, tokens = data.with_name(name), size.rows * size.seq_len
     keys: dict[str, Any] = {
         "tokenizer": "bytes",  # GPT-2's would need the network; the head is as large as with it
@@ -75,7 +82,7 @@ def _ours(name: str, share: float, size: Size, data: Path, variant: dict[str, An
             "fallbacks": record.get("fallbacks", {}),
         }
 
-    return Part("benchmark", name, train_words("gpt2-124m", run_dir, keys | variant), share, facts)
+    return Part("benchmark", name, train_words(recipe, run_dir, keys | variant), share, facts)
 
 
 def _plain(
@@ -114,6 +121,8 @@ def table_row(result: Result, peak_tokens_per_s: float | None) -> str:
         return f"| {name} | | | | | |"
 
     rate, memory = result["tokens_per_s"], result["peak_memory_gib"]
+    if result["name"] == SPEEDRUN:  # the peak is GPT-2's
+        peak_tokens_per_s = None
     fallbacks = "; ".join(f"{path}: {reason}" for path, reason in result.get("fallbacks", {}).items())
     cells = [
         name,
