@@ -14,7 +14,17 @@ from dataclasses import astuple
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import capped_head, estimates, instructions, scaling, start_up, step, storage, time_to_loss
+from benchmarks import (
+    capped_head,
+    estimates,
+    instructions,
+    scaling,
+    start_up,
+    step,
+    storage,
+    time_to_loss,
+    width_transfer,
+)
 from benchmarks.harness import Row, python
 
 # This process loads no model, since a child's peak memory counts its parent's at the moment it starts.
@@ -50,6 +60,7 @@ def _parts(checkout: Path | None, repeats: int) -> dict[str, tuple[str | None, C
         "time-to-loss": (shakespeare, lambda file: time_to_loss.measure(file, checkout, repeats)),
         "losses": (shakespeare, lambda file: time_to_loss.measure_losses(file, checkout)),
         "web-text": (c4, time_to_loss.measure_web_text),
+        "width-transfer": (shakespeare, width_transfer.measure),
         "small-step": (None, lambda _: step.measure(step.SMALL, checkout, repeats)),
         "large-step": (None, lambda _: step.measure(step.LARGE, checkout, repeats)),
         "capped-head": (None, lambda _: capped_head.measure(repeats)),

@@ -132,6 +132,8 @@ class Optim(Section):
     """Whose fused kernel. `auto` is DeepSpeed's on CUDA where it builds, else torch's."""
     groups: Annotated[list[GroupRule], OneOrMore] = Field(default_factory=list)
     """The first that matches a parameter decides. One that decides nothing is refused."""
+    base_width: Count | None = None
+    """The width that the rates were tuned at. AdamW's for matrices are scaled by this over the model's."""
     routing_bias_rate: Number = 0.0
     """How far each update moves a routing bias of DeepSeek-V3's kind to even the load; 0.001 in its paper."""
     muon: Muon = Muon()

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from samestep.config.training import GroupRule, Optim
@@ -34,12 +35,16 @@ def parameter_groups(meta_model: PreTrainedModel, optim: Optim, *, muon: bool) -
     ]
 
     members: dict[Group, list[str]] = {group: [] for group in usual}
+    factors = _width_factors(meta_model, optim.base_width, list(trained)) if optim.base_width else {}
     deciding = {name: _first_match(optim.groups, name) for name in trained}
     for name, parameter in trained.items():
         group = usual[2 if name in hidden else int(parameter.ndim < 2)]
         if rule := deciding[name]:
             changes = rule.model_dump(exclude={"match"}, exclude_none=True)
             group = replace(group, label=f"{group.label} that match {rule.match}", **changes)
+        if name in factors and not group.muon:  # the size of Muon's update already suits any width
+            lr, decay = group.lr * factors[name], group.weight_decay / factors[name]
+            group = replace(group, label=f"{group.label}, scaled for the width", lr=lr, weight_decay=decay)
         members.setdefault(group, []).append(name)
 
     for rule in optim.groups:
@@ -52,6 +57,24 @@ def fused_experts(meta_model: PreTrainedModel) -> list[str]:
     """The trained parameters that stack a matrix for each expert. A convolution has three dimensions too."""
     stacks = [name for name, p in meta_model.named_parameters() if p.requires_grad and p.ndim == 3]
     return [name for name in stacks if "Experts" in type(owner_of(meta_model, name)).__name__]
+
+
+def _width_factors(meta_model: PreTrainedModel, base_width: int, trained: list[str]) -> dict[str, float]:
+    """Adam moves each number by about its rate, and so a matrix's output by that times its inputs' count."""
+    embedding, head = meta_model.get_input_embeddings().weight, meta_model.get_output_embeddings().weight
+    if not head.requires_grad:
+        raise InputError("optim.base_width: is for runs that train the whole model. Set it to null.")
+    if head is embedding:
+        raise InputError(
+            "optim.base_width: the head's rate must fall with the width and the embedding's must not, but "
+            "they are one tensor. Set model.config.tie_word_embeddings=false."
+        )
+
+    weights = [name for name in trained if name.endswith(".weight")]
+    matrices = [name for name in weights if meta_model.get_parameter(name).ndim == 2]
+    multiplied = [name for name in matrices if not isinstance(owner_of(meta_model, name), nn.Embedding)]
+    factor = base_width / getattr(meta_model.config.get_text_config(), "hidden_size", head.shape[1])
+    return dict.fromkeys(multiplied + fused_experts(meta_model), factor)
 
 
 def _first_match(rules: list[GroupRule], name: str) -> GroupRule | None:
