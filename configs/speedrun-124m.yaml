@@ -1,4 +1,4 @@
-# speedrun-char's method at GPT-2's size, aimed at GPT-2's 3.29 on 1.5B tokens of FineWeb-Edu.
+# speedrun-char's method and NorMuon at GPT-2's size, aimed at GPT-2's 3.29 on 1.5B tokens of FineWeb-Edu.
 # Not yet run at full size: its rates are a starting point, carried over from small runs.
 tokenizer: gpt2
 model:
@@ -26,7 +26,7 @@ optim:
   betas: [0.8, 0.95]
   weight_decay: 0
   groups: [{match: embed_tokens, lr: 0.3}, {match: lm_head, lr: 0.003}]
-  muon: {lr: 0.02, momentum: 0.95, weight_decay: 0.025}
+  muon: {lr: 0.02, momentum: 0.95, weight_decay: 0.025, normuon_beta2: 0.95}
 schedule: {name: wsd, decay_fraction: 0.75}
 eval: {every: 250, tokens: 10485760, hellaswag: true, hellaswag_convention: nanogpt}
 samples: {prompts: ["Hello, I'm a language model,"], max_new_tokens: 32}

@@ -89,6 +89,8 @@ class Muon(Section):
     """Decoupled weight decay on the matrices, which `optim.weight_decay` does not reach."""
     iterations: Annotated[Count, Field(le=20)] = 5
     """Newton-Schulz iterations. Fewer are faster, and orthogonalise less exactly."""
+    normuon_beta2: BelowOne | None = None
+    """NorMuon: even out the neurons' updates by their mean squares, which decay at this rate. Try 0.95."""
     experts: bool | Literal["auto"] = "auto"
     """Whether fused experts take Muon's step. `auto` is true, unless the run began with AdamW for them."""
 

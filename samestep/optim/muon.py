@@ -42,6 +42,7 @@ class _Matrix:
     """What a process holds of a weight, or of one expert's matrix in it. That may be nothing."""
 
     weight: Tensor  # the piece's
+    number: int  # among the weight's
     in_piece: slice
     in_whole: slice
 
@@ -50,7 +51,7 @@ class _Matrix:
         first = max(start, piece.start)
         length = max(min(start + numel, piece.start + piece.weight.numel()) - first, 0)
         in_piece, in_whole = (slice(first - zero, first - zero + length) for zero in (piece.start, start))
-        return cls(piece.weight, in_piece, in_whole)
+        return cls(piece.weight, start // numel, in_piece, in_whole)
 
 
 class Muon(torch.optim.Optimizer):
@@ -80,6 +81,10 @@ class Muon(torch.optim.Optimizer):
         self._batches = [list(_batches(pieces, spec, sharing.size)) for _, pieces in self._matrices]
         for piece in (piece for _, pieces in self._matrices for piece in pieces):
             self.state[piece.weight] = {"momentum": torch.zeros_like(piece.weight)}
+            if self._settings.normuon_beta2 is not None:  # whole on each process, as each sees whole updates
+                form = Form.of(spec.meta_model, piece.name)
+                count = math.prod(spec.trained_shapes[piece.name]) // form.numel
+                self.state[piece.weight]["neuron_squares"] = piece.weight.new_zeros(count, form.outputs, 1)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -118,6 +123,8 @@ class Muon(torch.optim.Optimizer):
             whole = mine[turn] if worker == sharing.rank else passing
             if sharing.size > 1:
                 dist.broadcast(whole, group=sharing.group, group_src=worker)
+            if (beta := self._settings.normuon_beta2) is not None:
+                form.even_out(whole, self.state[matrix.weight]["neuron_squares"][matrix.number], beta)
             matrix.weight.view(-1)[matrix.in_piece].sub_(whole[matrix.in_whole], alpha=lr)
 
 

@@ -18,6 +18,7 @@ Quintic = tuple[float, float, float]  # of s, s ** 3 and s ** 5
 _LEAST_VALUE = 1e-3  # as a share of the largest; smaller ones are mostly bf16's rounding
 _MARGIN = 1.02  # rounding may push a value this far above its bound, where a quintic is steep
 _LEAST_FITTED = 0.02  # a quintic fitted to a wider range dips so near 0 that rounding could cross it
+_LEAST_RMS = 1e-6  # of a neuron's update; one below this is rounding, and is not scaled up in full
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,18 @@ class Form:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[self.transposed]
+
+    def even_out(self, update: Tensor, squares: Tensor, beta: float) -> None:
+        """NorMuon, in place, on a flat update and its neurons' mean squares [outputs, 1]."""
+        stored, norm = update.view(self.shape), update.norm()
+        whole = stored.T if self.transposed else stored
+        squares.lerp_(whole.square().mean(1, keepdim=True), 1 - beta)
+        whole.div_(squares.sqrt() + _LEAST_RMS)
+        update.mul_(norm / update.norm().clamp(min=1e-15))
 
     def orthogonalised(self, updates: Tensor, iterations: int, dtype: torch.dtype) -> Tensor:
         """From [weights, numel] to the same, scaled so that one rate suits every shape."""

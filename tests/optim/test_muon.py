@@ -117,9 +117,14 @@ class PlainMuon(torch.optim.AdamW):
             group["sum"] = 0.95 * group.get("sum", 0) + parameter.grad
             ahead, parameter.grad = parameter.grad + 0.95 * group["sum"], None
             stacks = [tensor.view(-1, *tensor.shape[-2:]) for tensor in (parameter, ahead)]
-            for weight, update in zip(*(s.mT if group["transposed"] else s for s in stacks), strict=True):
-                if update.any():
-                    weight -= group["lr"] * max(1, len(weight) / weight.shape[1]) ** 0.5 * by_svd(update)
+            weights, aheads = (stack.mT if group["transposed"] else stack for stack in stacks)
+            for number, weight in enumerate(weights):
+                update = max(1, len(weight) / weight.shape[1]) ** 0.5 * by_svd(aheads[number])
+                if beta := group["beta2"]:
+                    group[number] = beta * group.get(number, 0) + (1 - beta) * update.square().mean(1)
+                    even = update / group[number].sqrt()[:, None]
+                    update = even * update.norm() / even.norm()
+                weight -= group["lr"] * update
         super().step()
 
 
@@ -130,25 +135,28 @@ def experts_recipe(run, text, arch="mixtral", config=None, **keys):
 
 
 @pytest.mark.parametrize(
-    ("arch", "config", "transposed", "experts"),
+    ("arch", "config", "transposed", "experts", "beta2"),
     [
-        ("mixtral", {}, False, "auto"),
-        ("mixtral", {}, False, False),
-        ("gpt_oss", {"head_dim": 8}, True, "auto"),
-        ("llama4_text", {"head_dim": 8, "intermediate_size_mlp": 37}, True, True),
+        ("mixtral", {}, False, "auto", None),
+        ("mixtral", {}, False, False, 0.5),
+        ("gpt_oss", {"head_dim": 8}, True, "auto", 0.5),
+        ("llama4_text", {"head_dim": 8, "intermediate_size_mlp": 37}, True, True, None),
     ],
 )
-def test_each_expert_takes_the_step_of_a_matrix_by_itself(tmp_path, text, arch, config, transposed, experts):
-    recipe = experts_recipe(tmp_path / "run", text, arch, config, optim__muon__experts=experts)
+def test_each_expert_takes_the_step_of_a_matrix_by_itself(
+    tmp_path, text, arch, config, transposed, experts, beta2
+):
+    keys = {"optim__muon__experts": experts, "optim__muon__normuon_beta2": beta2}
+    recipe = experts_recipe(tmp_path / "run", text, arch, config, **keys)
     train(recipe)
     model = initial_model(recipe, tmp_path)
 
     def settings_of(name):
         layer, _, kind = name.rpartition(".")
         if kind in ("gate_up_proj", "down_proj") and experts:
-            return {"lr": 0.01, "transposed": transposed}
+            return {"lr": 0.01, "transposed": transposed, "beta2": beta2}
         is_linear = ".layers." in name and isinstance(model.get_submodule(layer), torch.nn.Linear)
-        return {"lr": 0.01, "transposed": False} if is_linear and kind == "weight" else {}
+        return {"lr": 0.01, "transposed": False, "beta2": beta2} if is_linear and kind == "weight" else {}
 
     plain_steps(
         model, recipe, optimizer=partial(PlainMuon, betas=(0.9, 0.95), eps=1e-6), settings_of=settings_of

@@ -18,6 +18,7 @@ MUON = {
     "optim__muon__lr": 0.01,
     "optim__muon__weight_decay": 0.1,
 }
+NORMUON = MUON | {"optim__muon__normuon_beta2": 0.9}
 CAPPED = CONFIGS["llama"] | {
     "num_hidden_layers": 1,
     "head_dim": 8,
@@ -87,7 +88,7 @@ class Scenes:
             "lora": tuned("gpt2", method="lora", rank=3),
             "muon": MUON,
             "capped": {"model": {"arch": "gemma2", "config": CAPPED}, "train__steps": 2, "code": CODE},
-            "muon-experts": MUON | {"model": {"arch": "mixtral", "config": EXPERTS}, "train__steps": 2},
+            "muon-experts": NORMUON | {"model": {"arch": "mixtral", "config": EXPERTS}, "train__steps": 2},
             "lfm2": MUON | {"model": {"arch": "lfm2", "config": LFM2}, "train__steps": 2},
             "experts": {
                 "model": {"arch": "deepseek_v3", "config": DEEPSEEK},
@@ -159,7 +160,7 @@ class Relay:
         return zip(self._train("relay", SINGLE, None), self._train("unbroken", SINGLE, None), strict=True)
 
     def _train(self, name, venue, stop):
-        optimizers = {"own": {"code": CODE}, "adamw": {}} | ({} if venue.offloads else {"muon": MUON})
+        optimizers = {"own": {"code": CODE}, "adamw": {}} | ({} if venue.offloads else {"muon": NORMUON})
         length = {"train__steps": self.steps, "train__stop_at_step": stop}
         return [
             venue.train(self.scenes.root / name / optimizer, self.scenes.text, **keys | length)
