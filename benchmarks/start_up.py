@@ -17,7 +17,7 @@ def measure(repeats: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         keys = {"data.train": write_tokens(Path(scratch, "data"), 100_000, 256), "train.steps": 1}
         for repeat in range(repeats + 1):
-            commands = {
+            commands: dict[str, list[object]] = {
                 "imports": ["-c", IMPORTS],
                 "run": train_words(RECIPE, Path(scratch, f"run-{repeat}"), keys),
             }
