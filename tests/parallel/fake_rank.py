@@ -37,6 +37,8 @@ def track_steps(job, batching, rank=0, steps=1):
         fake_world(job.launch, rank) as world,
         fake_weights(tracker),
         patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]),
+        # The hosts' own sums, as of the processes that ran out of memory. A fake number would read as 1.
+        patch.object(World, "total", lambda _, *numbers: list(numbers)),
     ):
         with tracker:
             probe = Tracked(job, world, batching, steps)
