@@ -28,7 +28,7 @@ LEAST_STEPS = 12  # with fewer, only a loss that is worse than guessing is a spi
 # A spike is this many spreads above the level, and at least this much above it.
 SPREADS = 8
 LEAST_SHARE, LEAST_LOSS = 0.15, 0.25
-LEAST_NORM_RATIO = 8
+LEAST_NORM_RATIO = 16
 FAR_SHARE, FAR_LOSS = 0.3, 0.5  # a run that ends further above the level than both has diverged
 RISEN_SPREADS, UNVALIDATED_SPREADS = (
     1,
@@ -253,10 +253,10 @@ class Guard:
         return max(sudden, creeping if creeping > 1 else 0.0)
 
     def _is_steep(self, norm: float) -> bool:
-        """Not until it has a level from after the warm-up, where it is restless."""
+        """Not in a young model nor just after the warm-up, where a sound run's norm may leap thirtyfold."""
         norms = [math.log(one) for one in self._progress.guard.norms if one > 0]
-        since_warm_up = self._progress.step - self._recipe.schedule.warmup_steps
-        if min(len(norms), since_warm_up) < LEAST_STEPS or not norm:
+        settled = max(WINDOW, self._recipe.schedule.warmup_steps + LEAST_STEPS)
+        if len(norms) < LEAST_STEPS or self._progress.step < settled or not norm:
             return False
         margin = max(SPREADS * _spread(norms), math.log(LEAST_NORM_RATIO))
         return math.log(norm) > median(norms[-LEVEL_STEPS:]) + margin

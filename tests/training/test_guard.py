@@ -179,9 +179,10 @@ def test_a_slow_rise_is_not_followed_for_ever():
 
 
 def test_a_norm_alone_is_a_spike_but_not_in_the_warm_up_nor_for_ever():
-    losses, norms = [2.0] * 100, [1.0] * 50 + [20.0] * 50
-    assert spikes_in(losses, norms) == (list(range(51, 61)), None)
-    assert spikes_in(losses, norms, schedule={"warmup_steps": 60}) == ([], None)
+    losses, norms = [2.0] * 100, [1.0] * 70 + [20.0] * 30
+    assert spikes_in(losses, norms) == (list(range(71, 81)), None)
+    assert spikes_in(losses, norms, schedule={"warmup_steps": 65}) == ([], None)
+    assert spikes_in(losses, [1.0] * 40 + [30.0] + [1.0] * 39 + [11.0] + [1.0] * 19) == ([], None)
 
 
 def test_a_phase_has_a_level_of_its_own_unless_the_run_had_diverged():
