@@ -21,6 +21,7 @@ _PEAK_TFLOPS = {
     "V100": 125,
     "Tesla T4": 65,
 }
+_WITHOUT_ATTENTION = ("conv", "linear_attention", "mamba", "mlp", "moe")  # of a hybrid's layer types
 
 
 def flops_per_token(meta_model: PreTrainedModel, seq_len: int) -> int:
@@ -28,7 +29,9 @@ def flops_per_token(meta_model: PreTrainedModel, seq_len: int) -> int:
     weights = [layer.weight for layer in meta_model.modules() if isinstance(layer, LINEAR)]
     matmuls = sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in weights)
     width = meta_model.get_input_embeddings().embedding_dim
-    return matmuls + 12 * len(blocks_of(meta_model)[1]) * width * seq_len
+    kinds = getattr(meta_model.config.get_text_config(), "layer_types", None) or []
+    attending = len(blocks_of(meta_model)[1]) - sum(kind in _WITHOUT_ATTENTION for kind in kinds)
+    return matmuls + 12 * attending * width * seq_len
 
 
 def peak_tokens_per_s(
