@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from samestep.cli import main
-from samestep.console import warn
+from samestep.console import tell, warn
 from samestep.data import progress
 from samestep.data.reading import MalformedRecord
 from samestep.errors import InputError, TrainingError
@@ -31,7 +31,7 @@ def test_progress_spells_out_control_codes(capsys, monkeypatch):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     with progress.progress(CODES) as report:
         report(CODES)
-    progress.tell(CODES)
+    tell(CODES)
     assert capsys.readouterr().err == f"{SPELT}: {SPELT}\n{SPELT}\n"
 
 
