@@ -30,10 +30,8 @@ SPREADS = 8
 LEAST_SHARE, LEAST_LOSS = 0.15, 0.25
 LEAST_NORM_RATIO = 16
 FAR_SHARE, FAR_LOSS = 0.3, 0.5  # a run that ends further above the level than both has diverged
-RISEN_SPREADS, UNVALIDATED_SPREADS = (
-    1,
-    4,
-)  # and so has one whose level is that far up, and so many spreads more
+# So has one whose level is that far up, and so many spreads more.
+RISEN_SPREADS, UNVALIDATED_SPREADS = 1, 4
 
 PATIENCE = 10  # a loss that is high for so many steps stays high
 ENDING_STEPS = 3  # or for so many, at the run's end
