@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import astuple
 from importlib import metadata
@@ -23,11 +24,14 @@ from benchmarks import (
     step,
     storage,
     time_to_loss,
+    web_text,
     width_transfer,
 )
 from benchmarks.harness import Row, python
 
 # This process loads no model, since a child's peak memory counts its parent's at the moment it starts.
+
+QUICK_PARTS = ("time-to-loss", "small-step", "capped-head", "start-up")
 
 
 def _script(name: str, *words: object) -> dict:
@@ -53,21 +57,24 @@ def _hellaswag(items: Path, repeats: int) -> list[Row]:
     return [Row(work, f"lm-eval: {theirs}", ours, f"{found['time_ratio']:.2f}x the time", "0.5x")]
 
 
-def _parts(checkout: Path | None, repeats: int) -> dict[str, tuple[str | None, Callable[[Path], list[Row]]]]:
+def _parts(
+    checkout: Path | None, repeats: int, compiling: bool = True
+) -> dict[str, tuple[str | None, Callable[[Path], list[Row]]]]:
     """Each part's sample file, and what measures it."""
     shakespeare, c4, tasks = "tinyshakespeare.txt", "c4_sample.jsonl", "self_instruct_seed_tasks.jsonl"
     return {
-        "time-to-loss": (shakespeare, lambda file: time_to_loss.measure(file, checkout, repeats)),
+        "time-to-loss": (shakespeare, lambda file: time_to_loss.measure(file, checkout, repeats, compiling)),
         "losses": (shakespeare, lambda file: time_to_loss.measure_losses(file, checkout)),
-        "web-text": (c4, time_to_loss.measure_web_text),
+        "web-text": (c4, lambda file: web_text.measure(file, checkout, repeats)),
         "width-transfer": (shakespeare, width_transfer.measure),
-        "small-step": (None, lambda _: step.measure(step.SMALL, checkout, repeats)),
-        "large-step": (None, lambda _: step.measure(step.LARGE, checkout, repeats)),
-        "capped-head": (None, lambda _: capped_head.measure(repeats)),
+        "small-step": (None, lambda _: step.measure(step.SMALL, checkout, repeats, compiling)),
+        "large-step": (None, lambda _: step.measure(step.LARGE, checkout, repeats, compiling)),
+        "capped-head": (None, lambda _: capped_head.measure(1)),
         "instructions": (tasks, lambda file: instructions.measure(file, repeats, instructions.VARIANTS)),
         "stock-loss": (tasks, lambda file: instructions.measure(file, repeats, instructions.STOCK_LOSS)),
+        "lora": (tasks, lambda file: instructions.measure_lora(file, repeats)),
         "prepare": (c4, lambda file: _prepare(file, repeats)),
-        "hellaswag": ("hellaswag_val_200.jsonl", lambda file: _hellaswag(file, repeats)),
+        "hellaswag": ("hellaswag_val_200.jsonl", lambda file: _hellaswag(file, 1)),
         "scaling": (None, lambda _: scaling.measure(repeats)),
         "start-up": (None, lambda _: start_up.measure(repeats)),
         "storage": (None, lambda _: storage.measure(repeats)),
@@ -92,22 +99,36 @@ def main() -> None:
     parser.add_argument(
         "--samples", type=Path, default=os.environ.get("SAMESTEP_SAMPLES", "data"), help="their folder"
     )
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="rounds of each timed part (default: 3)")
+    parser.add_argument(
+        "--quick", action="store_true", help=f"one round, uncompiled, of {', '.join(QUICK_PARTS)}"
+    )
     args = parser.parse_args()
 
-    parts = _parts(args.nanogpt and args.nanogpt.resolve(), args.repeats)
+    repeats = args.repeats or (1 if args.quick else 3)
+    parts = _parts(args.nanogpt and args.nanogpt.resolve(), repeats, not args.quick)
     if unknown := set(args.parts) - set(parts):
         parser.error(f"no such part: {', '.join(unknown)}")
+    if args.nanogpt and not (args.nanogpt / "train.py").is_file():
+        parser.error(f"--nanogpt: {args.nanogpt} has no train.py")
 
     print(f"{_hardware()}\n\n| Work | Peer | samestep | Ratio | Target |\n|---|---|---|---|---|", flush=True)
-    for name in args.parts or parts:
+    failed = []
+    for name in args.parts or (QUICK_PARTS if args.quick else parts):
         sample, measure = parts[name]
-        file = args.samples.resolve() / (sample or "")
+        file, began = args.samples.resolve() / (sample or ""), time.monotonic()
         if sample and not file.is_file():
             print(f"{name} is left out: there is no {file}", file=sys.stderr)
             continue
-        for row in measure(file):
-            print(f"| {' | '.join(astuple(row))} |", flush=True)
+        try:
+            for row in measure(file):
+                print(f"| {' | '.join(astuple(row))} |", flush=True)
+        except RuntimeError as error:  # a contender's process; the other parts still run
+            failed.append(name)
+            print(error, file=sys.stderr)
+        print(f"{name} took {(time.monotonic() - began) / 60:.1f} minutes", file=sys.stderr)
+    if failed:
+        sys.exit(f"These parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

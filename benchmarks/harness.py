@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -114,6 +115,11 @@ def peer_run(output: str, peak_gib: float = math.nan) -> Run:
 def printed_json(output: str, first_key: str) -> dict[str, Any]:
     """The object that a process printed on one line, among whatever its libraries did."""
     return json.loads(next(line for line in output.splitlines() if line.startswith(f'{{"{first_key}"')))
+
+
+def modes(run: Callable[[bool, Path], Run], compiling: bool) -> dict[str, Callable[[Path], Run]]:
+    """The variants of a contender whose first argument says whether to compile."""
+    return {"eager": partial(run, False)} | ({"compiled": partial(run, True)} if compiling else {})
 
 
 def alternate(

@@ -1,4 +1,4 @@
-"""One epoch of Self-Instruct's seed tasks on a small Llama with SmolLM2's tokenizer, beside TRL."""
+"""One epoch of Self-Instruct's seed tasks beside TRL, with SmolLM2's tokenizer and template."""
 
 import json
 import tempfile
@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.harness import Row, Run, alternate, median, peer, python, samestep
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQ_LEN, ROWS = 512, 2
 LLAMA = {
     "num_hidden_layers": 6,
@@ -28,46 +28,74 @@ VARIANTS = {
     | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS, "packing": True},
 }
 STOCK_LOSS = {"packed, with the model's own loss": VARIANTS["packed, a row at a time"] | {"stock_loss": True}}
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+LORA_TASKS = 60  # the first ones, about a third
+LORA_VARIANTS = STOCK_LOSS | {"packed, a row at a time": VARIANTS["packed, a row at a time"]}
 
 
 def measure(tasks: Path, repeats: int, variants: dict[str, Any]) -> list[Row]:
+    """All the weights of a small Llama train."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        data = _write_examples(tasks, folder / "examples.jsonl")
-        recipe = {
-            "tokenizer": TOKENIZER,
-            "model": {"arch": "llama", "config": LLAMA},
-            "data": {"kind": "chat", "train": str(data), "seq_len": SEQ_LEN, "val_fraction": 0},
-            "train": {"epochs": 1, "batch_tokens": ROWS * SEQ_LEN},
-        }
+        recipe = _recipe(tasks, folder) | {"tokenizer": MODEL, "model": {"arch": "llama", "config": LLAMA}}
         samestep(recipe, folder / "start", {"train.stop_at_step": 0})
         python("-m", "samestep", "export", folder / "start", "--out", folder / "model")
+        return [_epoch("Instruction epoch", recipe, folder / "model", variants, repeats, "3x")]
 
-        def theirs(options: dict[str, Any], out: Path) -> Run:
-            run = peer("sft", model=folder / "model", data=data, out=out, options=options)
-            return Run(run.step_seconds, run.peak_gib, {"tokens": run.facts["epoch_tokens"]})
 
-        contenders: dict[str, dict[str, Callable[[Path], Run]]] = {
-            "samestep": {"eager": lambda out: samestep(recipe, out, {})},
-            "TRL": {name: partial(theirs, options) for name, options in variants.items()},
+def measure_lora(tasks: Path, repeats: int) -> list[Row]:
+    """Adapters on every linear layer of the published model train."""
+    tuning = {"method": "lora", "rank": LORA["r"], "alpha": LORA["lora_alpha"]}
+    variants = {name: options | {"lora": LORA} for name, options in LORA_VARIANTS.items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        recipe = _recipe(tasks, Path(scratch), LORA_TASKS) | {
+            "model": {"pretrained": MODEL},
+            "tuning": tuning,
         }
-        results = alternate(contenders, repeats, lambda run: sum(run.step_seconds))
+        return [_epoch("LoRA epoch, SmolLM2-135M", recipe, MODEL, variants, repeats, "2x in 0.6x")]
 
-    ours, trl = (
-        median(runs, lambda run: run.facts["tokens"] / sum(run.step_seconds)) for _, runs in results.values()
+
+def _recipe(tasks: Path, folder: Path, most: int | None = None) -> dict[str, Any]:
+    data = _write_examples(tasks, folder / "examples.jsonl", most)
+    return {
+        "data": {"kind": "chat", "train": str(data), "seq_len": SEQ_LEN, "val_fraction": 0},
+        "train": {"epochs": 1, "batch_tokens": ROWS * SEQ_LEN},
+    }
+
+
+def _epoch(
+    work: str, recipe: dict[str, Any], model: Path | str, variants: dict[str, Any], repeats: int, target: str
+) -> Row:
+    def theirs(options: dict[str, Any], out: Path) -> Run:
+        run = peer("sft", model=model, data=recipe["data"]["train"], out=out, options=options)
+        return Run(run.step_seconds, run.peak_gib, {"tokens": run.facts["epoch_tokens"]})
+
+    contenders: dict[str, dict[str, Callable[[Path], Run]]] = {
+        "samestep": {"eager": lambda out: samestep(recipe, out, {})},
+        "TRL": {name: partial(theirs, options) for name, options in variants.items()},
+    }
+    results = alternate(contenders, repeats, lambda run: sum(run.step_seconds))
+
+    (rate, peak), (trl_rate, trl_peak) = (
+        (
+            median(runs, lambda run: run.facts["tokens"] / sum(run.step_seconds)),
+            median(runs, lambda run: run.peak_gib),
+        )
+        for _, runs in results.values()
     )
-    told = f"TRL: {trl:,.0f} tokens/s ({results['TRL'][0]})"
-    return [Row("Instruction epoch", told, f"{ours:,.0f} tokens/s", f"{ours / trl:.2f}x", "3x")]
+    told = f"TRL: {trl_rate:,.0f} tokens/s, {trl_peak:.2f} GiB ({results['TRL'][0]})"
+    ratio = f"{rate / trl_rate:.2f}x in {peak / trl_peak:.2f}x"
+    return Row(work, told, f"{rate:,.0f} tokens/s, {peak:.2f} GiB", ratio, target)
 
 
-def _write_examples(tasks: Path, path: Path) -> Path:
+def _write_examples(tasks: Path, path: Path, most: int | None) -> Path:
     """Those that fit in a row, so that neither program cuts or drops any."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    tokenizer, room = Tokenizer.from_file(hf_hub_download(TOKENIZER, "tokenizer.json")), SEQ_LEN - 32
+    tokenizer, room = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")), SEQ_LEN - 32
     with path.open("w") as file:
-        for task in map(json.loads, tasks.read_text().splitlines()):
+        for task in map(json.loads, tasks.read_text().splitlines()[:most]):
             [instance] = task["instances"]
             prompt, reply = (
                 "\n\n".join(filter(None, [task["instruction"], instance["input"]])),

@@ -2,13 +2,11 @@
 
 import statistics
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Row, Run, alternate, median, nanogpt, peer, samestep, write_tokens
+from benchmarks.harness import Row, Run, alternate, median, modes, nanogpt, peer, samestep, write_tokens
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Shape:
 
 
 _AT_ONCE = "samestep, all rows at once"
-_SMALL_TARGET = "2.2x in 0.4x"
+_SMALL_TARGET = "2.3x in 0.4x"
 SMALL = Shape(
     "Step: 4 layers, width 128, 16 x 128", 4, 4, 128, 16, 128, 6,
     {"plain loop": "1.8x in 0.5x", "Trainer": _SMALL_TARGET, "nanoGPT": _SMALL_TARGET},
@@ -61,7 +59,7 @@ LARGE = Shape(
 )
 
 
-def measure(shape: Shape, checkout: Path | None, repeats: int) -> list[Row]:
+def measure(shape: Shape, checkout: Path | None, repeats: int, compiling: bool) -> list[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         data = write_tokens(Path(scratch), 100_000)
         sizes = {"config": shape.config, "rows": shape.rows, "seq_len": shape.seq_len, "steps": shape.steps}
@@ -78,18 +76,15 @@ def measure(shape: Shape, checkout: Path | None, repeats: int) -> list[Row]:
             batch = {"batch_size": shape.rows, "block_size": shape.seq_len, "max_iters": shape.steps - 1}
             return nanogpt(checkout, dataset=data, out_dir=out, compile=compiled, **model, **batch)
 
-        def both(run: Callable[[bool, Path], Run]) -> dict[str, Callable[[Path], Run]]:
-            return {"eager": partial(run, False), "compiled": partial(run, True)}
-
-        contenders = {"samestep": both(ours)}
-        contenders["Trainer"] = both(
-            lambda compiled, out: peer("trainer", **sizes, compile=compiled, out=out)
+        contenders = {"samestep": modes(ours, compiling)}
+        contenders["Trainer"] = modes(
+            lambda compiled, out: peer("trainer", **sizes, compile=compiled, out=out), compiling
         )
         # samestep's own choice is two micro-batches, where the peers take all the rows at once.
         at_once = {"train.compile": False, "train.micro_batch_size": shape.rows}
         contenders[_AT_ONCE] = {"eager": lambda out: samestep(shape.recipe(data), out, at_once)}
         if checkout:
-            contenders["nanoGPT"] = both(theirs)
+            contenders["nanoGPT"] = modes(theirs, compiling)
         if "plain loop" in shape.targets:
             contenders["plain loop"] = {"eager": lambda _: peer("plain", **sizes)}
         results = alternate(contenders, repeats, lambda run: run.steady_seconds)

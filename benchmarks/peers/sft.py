@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 from trl import SFTConfig, SFTTrainer
 
@@ -21,12 +23,14 @@ class WithStockLoss(SFTTrainer):
 
 def main(model: str, data: str, out: str, options: dict[str, Any]) -> None:
     kind = WithStockLoss if options.pop("stock_loss", False) else SFTTrainer
+    lora = options.pop("lora", None)
     records = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
     trainer = kind(
-        AutoModelForCausalLM.from_pretrained(model),
+        AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
         SFTConfig(out, num_train_epochs=1, max_length=512, completion_only_loss=True, **options, **QUIET_CPU),
         train_dataset=records,
         processing_class=AutoTokenizer.from_pretrained(model),
+        peft_config=lora and LoraConfig(task_type="CAUSAL_LM", **lora),
         callbacks=[times := StepTimes()],
     )
     trainer.train()
