@@ -8,7 +8,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def return_freed_memory() -> None:
-    """For weights that come and go, which would riddle a heap with holes."""
+    """Slower, but without the holes that tensors leave in a heap as they come and go."""
     if glibc := _glibc():
         glibc.mallopt(_M_MMAP_MAX, 1 << 16)
         glibc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)

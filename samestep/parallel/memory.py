@@ -28,6 +28,10 @@ GIB = 1 << 30
 USABLE_SHARE = 0.8  # leaves room for the estimate's error
 # Beyond this many tokens a micro-batch is no faster, only larger.
 ENOUGH_TOKENS = {"cpu": 1024, "mps": 8192, "cuda": 65536}
+# A CPU needs fewer when few weights train, since adding up their gradients then costs nothing.
+ENOUGH_TOKENS_FROZEN_ON_CPU = 512
+# For each byte of activations, in a heap that keeps what is freed. Measured with LoRA on SmolLM2-135M.
+HEAP_HOLES = 1.5
 # Python and its libraries on a CPU; the driver's context and the libraries' workspaces on a GPU.
 RUNTIME_BYTES = {"cpu": GIB // 2, "mps": GIB // 2, "cuda": GIB}
 
@@ -75,12 +79,19 @@ class MemoryModel:
         if recipe.train.micro_batch_size != "auto":
             return micro_batching(recipe, launch, recipe.train.micro_batch_size)
 
-        batching = micro_batching(
-            recipe, launch, max(ENOUGH_TOKENS[launch.device_type] // recipe.data.seq_len, 1)
-        )
+        tokens = ENOUGH_TOKENS[launch.device_type]
+        if launch.device_type == "cpu" and recipe.tuning.method != "full":
+            tokens = min(tokens, ENOUGH_TOKENS_FROZEN_ON_CPU)
+        batching = micro_batching(recipe, launch, max(tokens // recipe.data.seq_len, 1))
         while batching.rows > 1 and self.estimate(batching).total > USABLE_SHARE * capacity:
             batching = micro_batching(recipe, launch, batching.rows - 1)
         return batching
+
+    def is_tight(self, batching: MicroBatching, capacity: int) -> bool:
+        """Whether the recipe trades time for memory, or there is no room for holes in a CPU's heap."""
+        needed = self.estimate(batching)
+        with_holes = needed.total + HEAP_HOLES * needed.activations
+        return self.recipe.train.activation_checkpointing or with_holes > USABLE_SHARE * capacity
 
     def _on_device(self, shares: Shares, tokens: int) -> Memory:
         trained, moments = count_trained(self.model), self.rule.moments(self.model)
