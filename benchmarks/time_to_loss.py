@@ -16,7 +16,9 @@ SHORT_STEPS = 200
 def measure(text: Path, checkout: Path | None, repeats: int, compiling: bool) -> list[Row]:
     """The short run, which is timed beside nanoGPT's whole one."""
     with tempfile.TemporaryDirectory() as scratch:
-        theirs = checkout and partial(cpu_recipe, checkout, _characters(text, Path(scratch)), rate=1e-3)
+        theirs = (
+            partial(cpu_recipe, checkout, _characters(text, Path(scratch)), rate=1e-3) if checkout else None
+        )
         ours = partial(_ours, "speedrun-char", text)
         return [race("Shakespeare", ours, theirs, repeats, f"{REFERENCE_LOSS}, 8 times sooner", compiling)]
 

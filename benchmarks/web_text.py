@@ -26,7 +26,7 @@ def measure(documents: Path, checkout: Path | None, repeats: int) -> list[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         texts = [json.loads(line)["text"] for line in documents.read_bytes().splitlines()]
         corpus = write_corpus(texts, Path(scratch))
-        theirs = checkout and partial(cpu_recipe, checkout, corpus / "splits", rate=THEIR_RATE)
+        theirs = partial(cpu_recipe, checkout, corpus / "splits", rate=THEIR_RATE) if checkout else None
         name = f"{documents.name} in {VOCABULARY:,} pieces"
         return [race(name, partial(ours, corpus, OUR_KEYS), theirs, repeats, "6 times sooner")]
 
@@ -41,7 +41,7 @@ def write_corpus(texts: list[str], folder: Path) -> Path:
 
     tokenizer = Tokenizer.from_file(str(out / "tokenizer.json"))
     end = tokenizer.token_to_id("</s>")
-    ids = [[*tokenizer.encode(text, add_special_tokens=False).ids, end] for text in texts]
+    ids = [np.array([*tokenizer.encode(text, add_special_tokens=False).ids, end]) for text in texts]
     write_splits(folder / "splits", np.concatenate(ids[:cut]), np.concatenate(ids[cut:]), VOCABULARY)
     return folder
 

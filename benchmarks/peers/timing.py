@@ -19,7 +19,7 @@ class StepTimes(TrainerCallback):
         self._last = now
 
 
-QUIET_CPU = {
+QUIET_CPU: dict[str, Any] = {
     "use_cpu": True,
     "report_to": [],
     "save_strategy": "no",
