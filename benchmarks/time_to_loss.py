@@ -32,7 +32,9 @@ def measure_losses(text: Path, checkout: Path | None) -> list[Row]:
         rows = [Row(work, f"nanoGPT: {REFERENCE_LOSS}", mean_loss(runs), "", "1.59")]
         if checkout:
             short = partial(cpu_recipe, checkout, _characters(text, Path(scratch)), False, steps=SHORT_STEPS)
-            tried = {rate: short(Path(scratch, f"theirs{rate}"), rate=rate) for rate in (2e-3, 4e-3, 8e-3)}
+            tried = {
+                rate: short(Path(scratch, f"theirs{rate}"), rate=rate) for rate in (2e-3, 4e-3, 8e-3, 1.6e-2)
+            }
             rate = min(tried, key=lambda rate: tried[rate].facts["val_loss"])
             peer = f"nanoGPT, its schedule fitted to them (rate {rate:g}): {mean_loss([tried[rate]])}"
             rows.append(Row(f"Shakespeare, {SHORT_STEPS * STEP_TOKENS:,} tokens", peer, "", "", ""))

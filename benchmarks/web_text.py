@@ -2,10 +2,8 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +26,7 @@ def measure(documents: Path, checkout: Path | None, repeats: int) -> list[Row]:
         corpus = write_corpus(texts, Path(scratch))
         theirs = partial(cpu_recipe, checkout, corpus / "splits", rate=THEIR_RATE) if checkout else None
         name = f"{documents.name} in {VOCABULARY:,} pieces"
-        return [race(name, partial(ours, corpus, OUR_KEYS), theirs, repeats, "6 times sooner")]
+        return [race(name, partial(_ours, corpus), theirs, repeats, "6 times sooner")]
 
 
 def write_corpus(texts: list[str], folder: Path) -> Path:
@@ -46,6 +44,6 @@ def write_corpus(texts: list[str], folder: Path) -> Path:
     return folder
 
 
-def ours(corpus: Path, keys: Mapping[str, Any], seed: int, out: Path) -> Run:
+def _ours(corpus: Path, seed: int, out: Path) -> Run:
     data = {"tokenizer": corpus / "tokenizer", "data.train": corpus / "splits", "seed": seed}
-    return samestep("speedrun-char", out, {**data, "samples.prompts": [], **keys})
+    return samestep("speedrun-char", out, {**data, "samples.prompts": [], **OUR_KEYS})
