@@ -27,8 +27,10 @@ test-all: test
 	"$(BIN)/pytest" -n 2 --dist loadgroup -m slow
 
 # NANOGPT=path, a clone of nanoGPT, adds the comparisons with it. QUICK=1 runs the main parts, once.
+# REPEATS=3 takes three rounds of the long parts too.
 bench: $(VENV)/.installed-bench
-	"$(BIN)/python" -m benchmarks $(if $(NANOGPT),--nanogpt "$(NANOGPT)") $(if $(filter-out 0,$(QUICK)),--quick)
+	"$(BIN)/python" -m benchmarks $(if $(NANOGPT),--nanogpt "$(NANOGPT)") $(if $(filter-out 0,$(QUICK)),--quick) \
+		$(if $(REPEATS),--repeats "$(REPEATS)")
 
 # The CUDA tests and the benchmark, offline, within MINUTES. PYTHON is the virtual environment's if there is one.
 # OUT=folder takes the results, WHEELS=folder adds packages for this run, and REHEARSE=1 shrinks it for a CPU.

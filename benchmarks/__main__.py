@@ -58,28 +58,29 @@ def _hellaswag(items: Path, repeats: int) -> list[Row]:
 
 
 def _parts(
-    checkout: Path | None, repeats: int, compiling: bool = True
+    checkout: Path | None, repeats: int | None = None, compiling: bool = True
 ) -> dict[str, tuple[str | None, Callable[[Path], list[Row]]]]:
-    """Each part's sample file, and what measures it."""
+    """Each part's sample file, and what measures it. Those that need no clock come last."""
     shakespeare, c4, tasks = "tinyshakespeare.txt", "c4_sample.jsonl", "self_instruct_seed_tasks.jsonl"
+    short, long = repeats or 3, repeats or 1  # the rounds of parts that time a few steps, and whole runs
     return {
-        "time-to-loss": (shakespeare, lambda file: time_to_loss.measure(file, checkout, repeats, compiling)),
-        "losses": (shakespeare, lambda file: time_to_loss.measure_losses(file, checkout)),
-        "web-text": (c4, lambda file: web_text.measure(file, checkout, repeats)),
-        "width-transfer": (shakespeare, width_transfer.measure),
-        "small-step": (None, lambda _: step.measure(step.SMALL, checkout, repeats, compiling)),
-        "large-step": (None, lambda _: step.measure(step.LARGE, checkout, repeats, compiling)),
-        "capped-head": (None, lambda _: capped_head.measure(1)),
-        "instructions": (tasks, lambda file: instructions.measure(file, repeats, instructions.VARIANTS)),
-        "stock-loss": (tasks, lambda file: instructions.measure(file, repeats, instructions.STOCK_LOSS)),
-        "lora": (tasks, lambda file: instructions.measure_lora(file, repeats)),
-        "prepare": (c4, lambda file: _prepare(file, repeats)),
-        "hellaswag": ("hellaswag_val_200.jsonl", lambda file: _hellaswag(file, 1)),
-        "scaling": (None, lambda _: scaling.measure(repeats)),
-        "start-up": (None, lambda _: start_up.measure(repeats)),
-        "storage": (None, lambda _: storage.measure(repeats)),
+        "small-step": (None, lambda _: step.measure(step.SMALL, checkout, short, compiling)),
+        "large-step": (None, lambda _: step.measure(step.LARGE, checkout, short, compiling)),
+        "start-up": (None, lambda _: start_up.measure(short)),
+        "scaling": (None, lambda _: scaling.measure(short)),
+        "storage": (None, lambda _: storage.measure(short)),
+        "prepare": (c4, lambda file: _prepare(file, short)),
+        "time-to-loss": (shakespeare, lambda file: time_to_loss.measure(file, checkout, long, compiling)),
+        "web-text": (c4, lambda file: web_text.measure(file, checkout, long, compiling)),
+        "instructions": (tasks, lambda file: instructions.measure(file, long, instructions.VARIANTS)),
+        "stock-loss": (tasks, lambda file: instructions.measure(file, long, instructions.STOCK_LOSS)),
+        "lora": (tasks, lambda file: instructions.measure_lora(file, long)),
+        "hellaswag": ("hellaswag_val_200.jsonl", lambda file: _hellaswag(file, long)),
+        "capped-head": (None, lambda _: capped_head.measure(long)),
         "estimates": (None, lambda _: estimates.measure()),
         "layouts": (None, lambda _: estimates.measure_layouts()),
+        "losses": (shakespeare, lambda file: time_to_loss.measure_losses(file, checkout, long)),
+        "width-transfer": (shakespeare, width_transfer.measure),
     }
 
 
@@ -92,20 +93,18 @@ def _hardware() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(_parts(None, 1))}"
-    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(_parts(None))}")
     parser.add_argument("--nanogpt", type=Path, help="a checkout of karpathy/nanoGPT, to compare with")
     parser.add_argument(
         "--samples", type=Path, default=os.environ.get("SAMESTEP_SAMPLES", "data"), help="their folder"
     )
-    parser.add_argument("--repeats", type=int, help="rounds of each timed part (default: 3)")
+    parser.add_argument("--repeats", type=int, help="rounds of each part (default: 3, or 1 of whole runs)")
     parser.add_argument(
         "--quick", action="store_true", help=f"one round, uncompiled, of {', '.join(QUICK_PARTS)}"
     )
     args = parser.parse_args()
 
-    repeats = args.repeats or (1 if args.quick else 3)
+    repeats = args.repeats or (1 if args.quick else None)
     parts = _parts(args.nanogpt and args.nanogpt.resolve(), repeats, not args.quick)
     if unknown := set(args.parts) - set(parts):
         parser.error(f"no such part: {', '.join(unknown)}")

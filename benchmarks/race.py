@@ -22,7 +22,7 @@ def race(
     theirs: Callable[[bool, Path], Run] | None,
     repeats: int,
     target: str,
-    compiling: bool = True,
+    compiling: bool,
 ) -> Row:
     """`ours` takes a fresh seed in each round. `theirs` takes whether to compile."""
     seeds = itertools.count(FIRST_SEED)

@@ -23,10 +23,10 @@ def measure(text: Path, checkout: Path | None, repeats: int, compiling: bool) ->
         return [race("Shakespeare", ours, theirs, repeats, f"{REFERENCE_LOSS}, 8 times sooner", compiling)]
 
 
-def measure_losses(text: Path, checkout: Path | None) -> list[Row]:
+def measure_losses(text: Path, checkout: Path | None, repeats: int) -> list[Row]:
     """What needs no clock: the loss on nanoGPT's budget, and nanoGPT's on the short one."""
     with tempfile.TemporaryDirectory() as scratch:
-        seeds = range(FIRST_SEED, FIRST_SEED + 3)
+        seeds = range(FIRST_SEED, FIRST_SEED + repeats)
         runs = [_ours("shakespeare-char", text, seed, Path(scratch, f"run{seed}")) for seed in seeds]
         work = f"Shakespeare, {FULL_STEPS * STEP_TOKENS:,} tokens"
         rows = [Row(work, f"nanoGPT: {REFERENCE_LOSS}", mean_loss(runs), "", "1.59")]

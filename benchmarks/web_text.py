@@ -20,13 +20,13 @@ OUR_KEYS = {
 }
 
 
-def measure(documents: Path, checkout: Path | None, repeats: int) -> list[Row]:
+def measure(documents: Path, checkout: Path | None, repeats: int, compiling: bool) -> list[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         texts = [json.loads(line)["text"] for line in documents.read_bytes().splitlines()]
         corpus = write_corpus(texts, Path(scratch))
         theirs = partial(cpu_recipe, checkout, corpus / "splits", rate=THEIR_RATE) if checkout else None
         name = f"{documents.name} in {VOCABULARY:,} pieces"
-        return [race(name, partial(_ours, corpus), theirs, repeats, "6 times sooner")]
+        return [race(name, partial(_ours, corpus), theirs, repeats, "6 times sooner", compiling)]
 
 
 def write_corpus(texts: list[str], folder: Path) -> Path:
