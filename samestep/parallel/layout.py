@@ -15,7 +15,7 @@ from samestep.model.inputs import Inputs
 from samestep.model.language_model import StepLoss, Want
 from samestep.optim.muon import Sharing
 from samestep.optim.optimizer import Piece
-from samestep.parallel.allocator import keep_freed_memory, return_freed_memory
+from samestep.parallel.allocator import return_freed_memory
 from samestep.parallel.launch import Launch
 from samestep.parallel.micro_batching import MicroBatching
 from samestep.parallel.world import World
@@ -115,12 +115,9 @@ class Layout(ABC):
 
 def build_layout(builder: ModelBuilder, launch: Launch, world: World, batching: MicroBatching) -> Layout:
     module, name = _LAYOUTS[launch.name]
-    if on_cpu := world.device.type == "cpu":
-        return_freed_memory()
-    layout = getattr(import_module(f"samestep.parallel.{module}"), name)(builder, launch, world, batching)
-    if on_cpu and not launch.gathers_weights:
-        keep_freed_memory()
-    return layout
+    if world.device.type == "cpu":
+        return_freed_memory()  # each weight passes through a copy or two
+    return getattr(import_module(f"samestep.parallel.{module}"), name)(builder, launch, world, batching)
 
 
 def owners(shapes: dict[str, tuple[int, ...]], holders: int) -> dict[str, int]:

@@ -144,6 +144,7 @@ class Probe(Trainer):
         self.guard = Guard(self.progress, job.recipe, job.corpus.tokenizer.vocab_size, job.launch, saved)
         self.stream = Stream(job.phases, job.objective, self.parallel)
         self.phase = job.phases.at(0)
+        self._choose_allocator()
         self.trace: list[list[float]] = []
 
     @contextmanager

@@ -22,7 +22,7 @@ from samestep.objectives.step import MeanLoss
 from samestep.optim.gradients import clip_gradients, squared_norm
 from samestep.optim.optimizer import OptimizerFactory
 from samestep.optim.schedule import rate_factors
-from samestep.parallel.allocator import return_freed_memory
+from samestep.parallel.allocator import keep_freed_memory, return_freed_memory
 from samestep.parallel.launch import read_launch
 from samestep.parallel.layout import build_layout
 from samestep.parallel.memory import capacity_of
@@ -109,7 +109,7 @@ class Trainer:
             compute = launch.compute(self.recipe, world.device, self.fast_paths.used)
             self.model = ModelBuilder(job.spec, compute, resuming=start.checkpoint is not None)
             self.parallel = build_layout(self.model, launch, world, batching)
-            self._spare_memory_if_tight()
+            self._choose_allocator()
             load_weights(start.checkpoint, self.parallel, self.model)
             self._scorer().require_sound(job.spec.meta_model, packed=job.corpus.packed)
 
@@ -175,12 +175,16 @@ class Trainer:
         if self.fast_paths.compiled and (before.rows, before.seq_len) != (batching.rows, batching.seq_len):
             torch.compiler.reset()  # graphs of the old shape keep their memory, and count towards a limit
         release_memory(self.parallel.world.device)
-        self._spare_memory_if_tight()
+        self._choose_allocator()
 
-    def _spare_memory_if_tight(self) -> None:
+    def _choose_allocator(self) -> None:
         memory, device = self.job.memory_model(self.phase.start), self.parallel.world.device
-        if device.type == "cpu" and memory.is_tight(self.parallel.batching, capacity_of(device)):
+        if device.type != "cpu":
+            return
+        if self.launch.gathers_weights or memory.is_tight(self.parallel.batching, capacity_of(device)):
             return_freed_memory()
+        else:
+            keep_freed_memory()
 
     def _halve_micro_batches(self, step: int) -> None:
         """A step that ran out of memory is taken again, if its size is `auto`."""
