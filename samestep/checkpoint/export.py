@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from samestep.checkpoint.casting import cast_model, require_dtype
 from samestep.checkpoint.merging import write_adapter, write_weights
@@ -34,7 +34,7 @@ def export(
     run: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    step: int | None = None,
+    step: int | Literal["best"] | None = None,
     base: str | os.PathLike[str] | None = None,
     dtype: str = "fp32",
     average: int = 1,
@@ -43,7 +43,7 @@ def export(
     """Write a checkpoint as a stock Transformers model in the new folder `out`, and return that.
 
     `run` is a run's folder or one checkpoint's. `step` chooses among a run's checkpoints; by default the
-    newest whole one is taken. `average` gives the mean of that many, of which that one is the last. What
+    newest whole one is taken, and `best` is the one with the lowest validation loss. `average` gives the mean of that many, of which that one is the last. What
     did not train is read from the base model, and `base` names one that has moved. `dtype` is that of the
     weights: fp32, bf16 or fp16. `trust_remote_code` lets a model's own code run.
     """
@@ -56,7 +56,8 @@ def export(
     target = folder.resolve()
     fetched = target.with_name(f".{target.name}.fetched")  # the system's temporary folder may lack the room
     try:
-        checkpoints = choose_checkpoints(place, step, average, fetched)
+        last = _best_step(place) if step == "best" else step
+        checkpoints = choose_checkpoints(place, last, average, fetched)
         _write(checkpoints, target, moved_to, dtype, trust_remote_code)
     finally:
         remove(fetched)
@@ -94,6 +95,15 @@ def choose_checkpoints(
             "checkpoint.keep."
         )
     return chosen
+
+
+def _best_step(place: Path) -> int:
+    (newest,) = choose_checkpoints(place)
+    if (best := newest.state["progress"].get("best_step")) is None:
+        raise InputError(f"--step: {place} has no validation loss, so no best checkpoint.")
+    if not (place / INDEX).is_file() and best not in checkpoint_folders(RunFolder(place).checkpoints):
+        warn(f"step {best} has the lowest validation loss. checkpoint.keep_best keeps its checkpoint.")
+    return best
 
 
 def newest_checkpoint(run: RunFolder, step: int | None = None) -> Path:
@@ -145,8 +155,8 @@ def found_again(known: dict[str, Any], name: str, *, trust_remote_code: bool) ->
     for folder in checkpoint_folders(RunFolder(run).checkpoints).values() if run else [place]:
         with suppress(Damaged):
             checkpoint = Checkpoint.open(folder)
-            # A run's model/ is the export of a checkpoint that it ended at, until it is trained longer.
-            may_be_it = key == RunFolder(place).model.name and _step(checkpoint) == checkpoint.state["steps"]
+            # A run's model/ is the export of a checkpoint that it ended with, until it is trained longer.
+            may_be_it = key == RunFolder(place).model.name and _may_be_final(checkpoint)
             if (may_be_it or checkpoint.index["xxh3"] == key) and not checkpoint.damage():
                 made = export_once(checkpoint, trust_remote_code=trust_remote_code)
                 if Pretrained(str(made), None).fingerprint == known["fingerprint"]:
@@ -184,6 +194,12 @@ def _write(checkpoints: Sequence[Checkpoint], out: Path, base: str | None, dtype
 
 def _step(checkpoint: Checkpoint) -> int:
     return checkpoint.state["progress"]["step"]
+
+
+def _may_be_final(checkpoint: Checkpoint) -> bool:
+    recipe = load_recipe(checkpoint.state["recipe"])
+    is_chosen = bool(recipe.train.early_stopping) or recipe.checkpoint.export == "best"
+    return is_chosen or _step(checkpoint) == checkpoint.state["steps"]
 
 
 def _steps(checkpoints: Sequence[Checkpoint]) -> str:

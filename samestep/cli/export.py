@@ -5,10 +5,16 @@ import argparse
 from samestep.cli._arguments import add_trust, keywords
 
 
+def step(word: str) -> int | str:
+    return word if word == "best" else int(word)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", metavar="RUN", help="a run's folder, or one checkpoint's")
     parser.add_argument("--out", metavar="DIR", required=True, help="a new folder for the model")
-    parser.add_argument("--step", type=int, help="the checkpoint's step; by default the newest whole one")
+    parser.add_argument(
+        "--step", type=step, help="the checkpoint's step, or best; by default the newest whole one"
+    )
     parser.add_argument(
         "--base", metavar="MODEL", help="after tuning: the base model, if it is needed and has moved"
     )

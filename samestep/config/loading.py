@@ -12,7 +12,7 @@ from samestep.config.keys import SECTIONS, explain, keys_of
 from samestep.config.recipe import Recipe
 from samestep.config.recipe_files import Layer, read_recipe, resolved, with_bases
 from samestep.config.section import Section
-from samestep.config.training import LENGTH_KEYS
+from samestep.config.training import ALTERNATIVES
 from samestep.config.urls import refuse_urls
 from samestep.config.yaml_values import parse_yaml
 from samestep.errors import InputError
@@ -41,8 +41,9 @@ def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
         tree.setdefault("run_dir", f"runs/{top.path.stem}")
 
     changes = list(_parse(overrides))
-    if any(_sets_length(key, value) for key, value in changes) and isinstance(tree.get("train"), dict):
-        tree["train"] = {key: value for key, value in tree["train"].items() if key not in LENGTH_KEYS}
+    for section, names in ALTERNATIVES.items():
+        if any(_sets_one(section, *change) for change in changes) and isinstance(tree.get(section), dict):
+            tree[section] = {key: value for key, value in tree[section].items() if key not in names}
     for key, value in changes:
         _assign(tree, key, value)
 
@@ -87,10 +88,11 @@ def _takes_text(key: str) -> bool:
     return field is not None and field.annotation in (str, str | None)
 
 
-def _sets_length(key: str, value: Any) -> bool:
-    if key == "train" and isinstance(value, dict):
-        return any(value.get(length) is not None for length in LENGTH_KEYS)
-    return value is not None and key in [f"train.{length}" for length in LENGTH_KEYS]
+def _sets_one(section: str, key: str, value: Any) -> bool:
+    """Of that section's alternatives."""
+    if key == section and isinstance(value, dict):
+        return any(value.get(name) is not None for name in ALTERNATIVES[section])
+    return value is not None and key in [f"{section}.{name}" for name in ALTERNATIVES[section]]
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:

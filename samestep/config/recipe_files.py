@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.config.keys import SECTIONS
-from samestep.config.training import LENGTH_KEYS
+from samestep.config.training import ALTERNATIVES
 from samestep.config.yaml_values import parse_yaml
 from samestep.errors import InputError, suggestion
 from samestep.files import refuse_url, user_path
@@ -93,8 +93,8 @@ def resolved(layers: list[Layer]) -> dict[str, Any]:
 
 def _merged(base: dict[str, Any], own: dict[str, Any], section: str) -> dict[str, Any]:
     tree = dict(base)
-    if section == "train" and any(own.get(key) is not None for key in LENGTH_KEYS):
-        tree = {key: value for key, value in tree.items() if key not in LENGTH_KEYS}
+    if any(own.get(key) is not None for key in ALTERNATIVES.get(section, ())):
+        tree = {key: value for key, value in tree.items() if key not in ALTERNATIVES[section]}
     if section == "model" and "config" in own and _model_of(base | own) != _model_of(base):
         tree.pop("config", None)
 

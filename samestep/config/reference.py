@@ -44,6 +44,7 @@ may extend another. The run records the resolved recipe, so it does not need the
 | A key of a section, or of `model.config` | Replaces that key and keeps the others |
 | A list, such as `data.train` or `phases` | Replaces the whole list |
 | One of `train.steps`, `train.epochs` and `train.tokens` | Clears the other two |
+| One of `schedule.warmup_steps` and `schedule.warmup_ratio` | Clears the other |
 | `model.config` with another `model.arch` or `model.pretrained` | Replaces all of `model.config` |
 | `null` | Unsets a key, or resets a section. A key left blank is inherited |
 | No `run_dir` | `runs/` and this file's name. The base's folder is never inherited |

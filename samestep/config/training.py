@@ -1,5 +1,6 @@
 """The sections that say what is trained, and how."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -8,6 +9,8 @@ from pydantic import Field, field_validator, model_validator
 from samestep.config.section import Count, Fraction, Number, OneOrMore, Positive, Section, Whole
 
 LENGTH_KEYS = ("steps", "epochs", "tokens")
+# By section, the keys that say one thing in several ways. Overriding one clears the others.
+ALTERNATIVES = {"train": LENGTH_KEYS, "schedule": ("warmup_steps", "warmup_ratio")}
 BelowOne = Annotated[Number, Field(lt=1)]
 
 
@@ -67,6 +70,8 @@ class Train(Section):
     """Save and stop once this many steps are done. The schedule is unchanged."""
     stop_after_minutes: Positive | None = None
     """Save and stop this long after the command starts."""
+    early_stopping: Count | None = None
+    """End the run once this many evaluations in a row have not lowered the validation loss."""
     max_nonfinite_steps: Count = 5
     """End the run after this many steps in a row with an infinite or NaN loss or gradient."""
 
@@ -157,10 +162,23 @@ class Schedule(Section):
     """What follows the warm-up: a cosine, a stable stretch and a linear warm-down, or nothing."""
     warmup_steps: Whole = 0
     """Steps of linear warm-up from 0."""
+    warmup_ratio: Fraction | None = None
+    """The warm-up as a share of the run, rounded up to a whole step. Overriding one of the two clears the
+    other."""
     min_lr_ratio: Fraction = 0.0
     """The final rate, as a share of the peak."""
     decay_fraction: Annotated[Fraction, Field(gt=0)] = 0.2
     """`wsd`: the share of the run spent warming down."""
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio is not None:
+            raise ValueError("sets both warmup_steps and warmup_ratio; keep one of them")
+        return self
+
+    def warmup(self, steps: int) -> int:
+        """In a run of that many steps."""
+        return self.warmup_steps or math.ceil(round((self.warmup_ratio or 0) * steps, 9))
 
 
 class Tuning(Section):
@@ -208,7 +226,13 @@ class Checkpoint(Section):
     """Also save at each multiple of this step, and keep those for good, as to fork from."""
     keep_best: bool = False
     """Also save and keep the checkpoint with the lowest validation loss."""
+    export: Literal["last", "best"] = "last"
+    """Which checkpoint becomes the finished run's `model/`. `best` implies `keep_best`."""
     mirror: str | None = None
     """A URL or folder that each checkpoint is copied to, and that an empty machine resumes from."""
     background: bool | Literal["auto"] = "auto"
     """Write while training goes on, from a copy in host memory. `auto` does so on a GPU, if that fits."""
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_best or self.export == "best"

@@ -12,7 +12,7 @@ def rate_factors(schedule: Schedule, steps: int) -> Callable[[int], float]:
     """From the number of updates done to the share of the peak rate that the next one uses."""
     # Transformers builds a schedule around an optimizer. Only its function is kept, which has no state.
     holder = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    warmup, floor = schedule.warmup_steps, schedule.min_lr_ratio
+    warmup, floor = schedule.warmup(steps), schedule.min_lr_ratio
 
     if schedule.name == "constant":
         built = optimization.get_constant_schedule_with_warmup(holder, warmup)
@@ -29,7 +29,7 @@ def rate_factors(schedule: Schedule, steps: int) -> Callable[[int], float]:
 
 def _warmup_stable_decay(schedule: Schedule, steps: int) -> Callable[[int], float]:
     """Transformers' own starts its warm-up at the floor, unlike its other schedules."""
-    warmup, floor = schedule.warmup_steps, schedule.min_lr_ratio
+    warmup, floor = schedule.warmup(steps), schedule.min_lr_ratio
     decay = max(min(round(steps * schedule.decay_fraction), steps - warmup), 1)
 
     def factor(done: int) -> float:

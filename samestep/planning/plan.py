@@ -183,7 +183,7 @@ def _disk(job: Job) -> dict[str, int]:
     return {
         "checkpoint": checkpoint,
         "model": model,
-        "total": (written + settings.keep_best) * checkpoint + model,
+        "total": (written + settings.keeps_best) * checkpoint + model,
     }
 
 

@@ -30,7 +30,6 @@ from samestep.parallel.micro_batching import MicroBatching, micro_batching
 from samestep.parallel.world import World, joined
 from samestep.training.agreement import agreed_batching
 from samestep.training.fast_paths import FastPaths
-from samestep.training.guard import Guard
 from samestep.training.job import Job, open_job
 from samestep.training.metrics import Outcome
 from samestep.training.progress import Progress
@@ -141,7 +140,7 @@ class Probe(Trainer):
         self.parallel = build_layout(self.model, job.launch, world, batching)
         self.optimizer = job.rule.build(job.spec, compute, self.parallel.pieces, self.parallel.sharing)
         saved = {"loss_scale": {"value": 256.0}}
-        self.guard = Guard(self.progress, job.recipe, job.corpus.tokenizer.vocab_size, job.launch, saved)
+        self.guard = job.guard(self.progress, saved)
         self.stream = Stream(job.phases, job.objective, self.parallel)
         self.phase = job.phases.at(0)
         self._choose_allocator()

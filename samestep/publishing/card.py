@@ -39,12 +39,14 @@ def write_card(
     revision: str = "main",
     has_code: bool = False,
 ) -> None:
-    """Write the card and the curve of the run up to `step`, or of all of it, into a model folder.
+    """Write the card and the curve of the run up to `step`, or up to its final model, into a model folder.
 
     `repo_id` and `revision` say where the model is going, for the card's title and example.
     """
     record, recipe = run.record(), run.recipe()
     paths = local_paths(recipe, run)
+    if step is None and isinstance(record.get("model_step"), int):
+        step = record["model_step"]
     lines = [public_line(line, paths) for line in run.metrics() if step is None or line["step"] <= step]
     if step is None:
         step = lines[-1]["step"] if lines else 0

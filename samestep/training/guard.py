@@ -43,10 +43,16 @@ class Guard:
     """`saved` is the state of the checkpoint that `progress` came from."""
 
     def __init__(
-        self, progress: Progress, recipe: Recipe, vocabulary: int, launch: Launch, saved: dict[str, Any]
+        self,
+        progress: Progress,
+        recipe: Recipe,
+        steps: int,
+        vocabulary: int,
+        launch: Launch,
+        saved: dict[str, Any],
     ) -> None:
         self._progress, self._recipe, self._mode = progress, recipe, recipe.guard.spikes
-        self._guessing = math.log(vocabulary)
+        self._guessing, self._warmup = math.log(vocabulary), recipe.schedule.warmup(steps)
         self._scale = LossScale(**saved.get("loss_scale") or {}) if launch.precision == "fp16" else None
         self._phases = {phase.start: phase for phase in recipe.phases}
         self.marks: dict[str, Any] = {}  # for the line of the step that it last judged
@@ -192,7 +198,7 @@ class Guard:
         guard.steep = (guard.steep + 1) * is_steep
         if guard.steep >= PATIENCE:  # with the loss as it was, that is the norm's new level
             guard.norms, guard.steep = [], 0
-        if guard.high == 1 and progress.step < min(self._recipe.schedule.warmup_steps, WINDOW):
+        if guard.high == 1 and progress.step < min(self._warmup, WINDOW):
             return False  # a young model's loss may leap for one step, and come back by itself
         if guard.high or is_steep:
             self._tell(outcome)
@@ -253,7 +259,7 @@ class Guard:
     def _is_steep(self, norm: float) -> bool:
         """Not in a young model nor just after the warm-up, where a sound run's norm may leap thirtyfold."""
         norms = [math.log(one) for one in self._progress.guard.norms if one > 0]
-        settled = max(WINDOW, self._recipe.schedule.warmup_steps + LEAST_STEPS)
+        settled = max(WINDOW, self._warmup + LEAST_STEPS)
         if len(norms) < LEAST_STEPS or self._progress.step < settled or not norm:
             return False
         margin = max(SPREADS * _spread(norms), math.log(LEAST_NORM_RATIO))

@@ -34,8 +34,10 @@ from samestep.parallel.memory import MemoryModel
 from samestep.publishing.hub import check_access
 from samestep.training.experts import require_routing_bias
 from samestep.training.fast_paths import FastPaths, choose_fast_paths
+from samestep.training.guard import Guard
 from samestep.training.identity import code_of, identity_of
 from samestep.training.metrics import finite, require_free_names
+from samestep.training.progress import Progress
 from samestep.training.stops import OnStep
 from samestep.training.trackers import check_trackers
 
@@ -81,6 +83,10 @@ class Job:
         recipe, spec = self.phases.at(step).recipe, self.spec
         return MemoryModel(recipe, spec.meta_model, self.rule, self.launch, compute, spec.behaviour.transform)
 
+    def guard(self, progress: Progress, saved: dict[str, Any]) -> Guard:
+        """`saved` is the state of the checkpoint that `progress` came from."""
+        return Guard(progress, self.recipe, self.steps, self.corpus.tokenizer.vocab_size, self.launch, saved)
+
     def scores(self, scorer: Scorer, tokens_at_once: int) -> dict[str, Any]:
         """The recipe's and the caller's."""
         rows = max(tokens_at_once // self.recipe.data.seq_len, 1)
@@ -110,6 +116,7 @@ def open_job(
     with trusting_tokenizers(trust_remote_code):
         phases = open_phases(recipe)
     corpus, steps = phases.corpus, phases.steps
+    _require_validation(recipe, corpus)
     spec = open_spec(recipe, base, corpus.tokenizer)
     _require_placeable(spec, launch)
     require_routing_bias(spec)
@@ -163,6 +170,17 @@ def _watching(on_step: OnStep, objective: Objective) -> OnStep:
         return answer
 
     return watched
+
+
+def _require_validation(recipe: Recipe, corpus: Corpus) -> None:
+    """If the recipe decides by it."""
+    stops_early = recipe.train.early_stopping
+    if stops_early or recipe.checkpoint.export == "best":
+        if not (recipe.eval.every and recipe.eval.tokens and any(map(len, corpus.val))):
+            raise InputError(
+                f"{'train.early_stopping' if stops_early else 'checkpoint.export'}: needs a validation loss at "
+                "intervals. Set eval.every and eval.tokens above 0, and data.val or data.val_fraction."
+            )
 
 
 def _require_placeable(spec: ModelSpec, launch: Launch) -> None:

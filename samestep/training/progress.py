@@ -4,6 +4,8 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from samestep.config import Recipe
+
 TIMES = ("train_time", "eval_time", "data_wait_time")
 
 
@@ -71,6 +73,13 @@ class Progress:
         loss = scores.get("val_loss")
         if loss is not None and (self.best_val_loss is None or loss < self.best_val_loss):
             self.best_val_loss, self.best_step = loss, self.step
+
+    def has_stalled(self, recipe: Recipe) -> bool:
+        """Whether this step's evaluation is the last that `train.early_stopping` waits for."""
+        patience = recipe.train.early_stopping
+        if not patience or self.best_step is None or "val_loss" not in self.line:
+            return False
+        return self.step - self.best_step >= patience * recipe.eval.every
 
     def times(self) -> dict[str, float]:
         return {key: getattr(self, key) for key in TIMES}

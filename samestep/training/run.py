@@ -11,14 +11,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from samestep import __version__
-from samestep.checkpoint.export import export_checkpoint
+from samestep.checkpoint.export import choose_checkpoints, export_checkpoint
 from samestep.checkpoint.mirror import Mirror
 from samestep.checkpoint.reading import INDEX, checkpoint_folders
 from samestep.checkpoint.run_folder import FORMAT_VERSION, RunFolder
 from samestep.config import load_recipe
-from samestep.console import say, warn
+from samestep.console import counted, say, warn
 from samestep.errors import InputError, first_line
-from samestep.files import user_path, write_json
+from samestep.files import remove, user_path, write_json
 from samestep.model.anatomy import count_parameters
 from samestep.parallel.micro_batching import MicroBatching
 from samestep.parallel.world import World
@@ -33,6 +33,7 @@ from samestep.training.identity import (
     validates_alike,
 )
 from samestep.training.job import Job
+from samestep.training.progress import Progress
 from samestep.training.resuming import Start, newest_whole, parents, rewind
 from samestep.training.stops import Stops
 from samestep.training.trackers import Trackers
@@ -181,15 +182,14 @@ class Run:
             self.record |= facts
             self._world.on_main(self._write)
 
-    def end(self, checkpoint: Path, stopped_by: str | None) -> None:
+    def end(self, checkpoint: Path, progress: Progress, stopped_by: str | None) -> None:
         self._stopped_by = stopped_by
         if stopped_by:
             self._world.on_main(lambda: self._write(status="stopped", stopped_by=stopped_by))
             return
-        self._world.on_main(
-            lambda: export_checkpoint(checkpoint, self.folder.model, trust_remote_code=self._has_own_code)
-        )
-        self._world.on_main(lambda: self._write(status="finished"))
+        step = self._world.on_main(lambda: self._export(checkpoint, progress))
+        early = {"ended_early_at": progress.step} if progress.step < self.job.steps else {}
+        self._world.on_main(lambda: self._write(status="finished", model_step=step, **early))
         self.is_finished = True
 
     def close(self) -> None:
@@ -198,6 +198,27 @@ class Run:
             self.mirror.close(wait=self._waits_for_uploads)
         if self.uploader:
             self.uploader.close(wait=self._waits_for_uploads)
+
+    def _export(self, last: Path, progress: Progress) -> int:
+        """Returns the model's step."""
+        recipe, folder, step = self.job.recipe, last, progress.step
+        if step < self.job.steps:
+            waited = counted(recipe.train.early_stopping or 0, "evaluation")
+            say(f"Ending early at step {step}: {waited} did not improve on step {progress.best_step}.")
+
+        fetched = self.folder.path / ".best.partial"
+        try:
+            best = progress.best_step
+            if recipe.checkpoint.export == "best" and best is not None and best != step:
+                try:
+                    folder, step = choose_checkpoints(self.folder.path, best, 1, fetched)[0].path, best
+                    say(f"The model is that of step {best}, whose validation loss is the lowest.")
+                except InputError as error:
+                    warn(f"checkpoint.export: {error} The model is that of the last step, and not the best.")
+            export_checkpoint(folder, self.folder.model, trust_remote_code=self._has_own_code)
+        finally:
+            remove(fetched)
+        return step
 
     def _acquire(self) -> None:
         self.folder.path.mkdir(parents=True, exist_ok=True)
@@ -252,13 +273,17 @@ class Run:
             return False
         require_same_fork(before, self.job.recipe)
         notices, steps = self._changes_since(before), self.job.steps
-        if finished := before["steps"] == steps:
-            unused = f" Nothing is trained with the changes ({'; '.join(notices)})." if notices else ""
-            say(
-                f"{self.job.recipe.run_dir} is already finished, at step {steps}. A greater length reopens "
-                f"it.{unused}"
-            )
-        return finished
+        was, now, early = load_recipe(before["recipe"]), self.job.recipe, before.get("ended_early_at")
+        waits_longer = early and was.train.early_stopping != now.train.early_stopping
+        if before["steps"] != steps or waits_longer or was.checkpoint.export != now.checkpoint.export:
+            return False
+
+        unused = f" Nothing is trained with the changes ({'; '.join(notices)})." if notices else ""
+        key = "train.early_stopping" if early else "length"
+        say(
+            f"{now.run_dir} is already finished, at step {early or steps}. A greater {key} reopens it.{unused}"
+        )
+        return True
 
     def _resume(self, start: Start, opening: str) -> None:
         notices, progress, steps = self._changes_since(start.state), start.progress, self.job.steps

@@ -98,7 +98,7 @@ class Saver:
             late = votes > 0
         return (
             late
-            or (settings.keep_best and progress.best_step == step)
+            or (settings.keeps_best and progress.best_step == step)
             or _divides(settings.every, step)
             or _divides(settings.keep_every, step)
             or (step > 0 and settings.every_epoch and math.floor(epochs_after(step)) > epochs_after(step - 1))
@@ -142,7 +142,7 @@ class Saver:
     def _rotate(self, best_step: int | None, healthy_step: int | None) -> None:
         settings = self._settings
         if settings.keep and self._world.is_main:
-            kept = {best_step if settings.keep_best else None, healthy_step}
+            kept = {best_step if settings.keeps_best else None, healthy_step}
             for step, folder in list(checkpoint_folders(self._run.folder.checkpoints).items())[
                 settings.keep :
             ]:

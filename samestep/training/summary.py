@@ -55,7 +55,7 @@ def summarise(job: Job, batching: MicroBatching, paths: FastPaths) -> list[tuple
         ("length", f"{steps}, {job.phases.epochs_after(job.steps):,.3g} epochs"),
         *(_phases(job) if len(job.phases) > 1 else []),
         *([("objective", job.code["objective"])] if "objective" in job.code else []),
-        ("optimizer", f"{rule}, {schedule.name}, {schedule.warmup_steps} of warm-up"),
+        ("optimizer", f"{rule}, {schedule.name}, {schedule.warmup(job.steps)} of warm-up"),
         *(("", _group(job, group)) for group in job.rule.groups),
         ("layout", f"{job.launch}{', compiled' if paths.compiled else ''}"),
         (

@@ -31,7 +31,6 @@ from samestep.parallel.scoring import LayoutScorer
 from samestep.parallel.world import World, joined
 from samestep.training.agreement import agreed_batching, require_same_everywhere
 from samestep.training.experts import balance, load_metrics, step_loads
-from samestep.training.guard import Guard
 from samestep.training.job import open_job
 from samestep.training.metrics import Meter, Outcome, reduce_step
 from samestep.training.reporting import Reporter
@@ -116,9 +115,7 @@ class Trainer:
             # The optimizer, over what this process holds of the model; the guard; and the rows.
             self.optimizer = job.rule.build(job.spec, compute, self.parallel.pieces, self.parallel.sharing)
             load_optimizer(start.checkpoint, self.optimizer, self.progress.updates)
-            self.guard = Guard(
-                self.progress, self.recipe, job.corpus.tokenizer.vocab_size, launch, start.state
-            )
+            self.guard = job.guard(self.progress, start.state)
             self.stream = Stream(job.phases, job.objective, self.parallel)
             announce(job, self.parallel, self.fast_paths)
         self._ready = True
@@ -220,8 +217,10 @@ class Trainer:
             self.reporter.log(progress.line, samples)
             self.stops.ask(self.job.on_step, progress.line)
 
-        if not (failure := guard.failure(last=last)):
+        ends_early = progress.has_stalled(self.recipe)
+        if not (failure := guard.failure(last=last or ends_early)):
             self.saver.save_if_due(progress)
+            self.steps = progress.step if ends_early else self.steps
         elif guard.can_roll_back():
             self._roll_back(failure)
         else:
@@ -242,9 +241,7 @@ class Trainer:
         load_weights(start.checkpoint, parallel, self.model)
         self.optimizer = job.rule.build(job.spec, self.model.compute, parallel.pieces, parallel.sharing)
         load_optimizer(start.checkpoint, self.optimizer, self.progress.updates)
-        self.guard = Guard(
-            self.progress, self.recipe, job.corpus.tokenizer.vocab_size, self.launch, start.state
-        )
+        self.guard = job.guard(self.progress, start.state)
 
         self._open_outputs()
         self._evaluate_log_and_save()
@@ -308,7 +305,7 @@ class Trainer:
                 self.reporter.close()
 
             return_freed_memory()
-            run.end(self.saver.save(self.progress, finished=not reason), reason)
+            run.end(self.saver.save(self.progress, finished=not reason), self.progress, reason)
 
         # A sweep may keep its trainers, but not their models.
         self.parallel.close()

@@ -152,7 +152,7 @@ def spikes_in(losses, norms=None, validated=(None, None), **keys):
     """`validated` are the validation losses at the start and at the end."""
     progress, found = Progress(), []
     progress.report({"val_loss": validated[0]} if validated[0] else {})
-    guard = Guard(progress, load_recipe({}, keys), 256, SimpleNamespace(precision="fp32"), {})
+    guard = Guard(progress, load_recipe({}, keys), 1000, 256, SimpleNamespace(precision="fp32"), {})
     for loss, norm in zip(losses, norms or [1.0] * len(losses), strict=True):
         guard.admits(Outcome(loss, 0, norm, {}))
         progress.step, progress.line = progress.step + 1, {"loss": loss}
