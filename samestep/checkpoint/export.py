@@ -42,10 +42,11 @@ def export(
 ) -> Path:
     """Write a checkpoint as a stock Transformers model in the new folder `out`, and return that.
 
-    `run` is a run's folder or one checkpoint's. `step` chooses among a run's checkpoints; by default the
-    newest whole one is taken, and `best` is the one with the lowest validation loss. `average` gives the mean of that many, of which that one is the last. What
-    did not train is read from the base model, and `base` names one that has moved. `dtype` is that of the
-    weights: fp32, bf16 or fp16. `trust_remote_code` lets a model's own code run.
+    `run` is a run's folder or one checkpoint's. `step` chooses among a run's checkpoints: by default the
+    newest whole one, or for `best` the one with the lowest validation loss. `average` gives the mean of that
+    many, of which that one is the last. What did not train is read from the base model, and `base` names one
+    that has moved. `dtype` is that of the weights: fp32, bf16 or fp16. `trust_remote_code` lets a model's own
+    code run.
     """
     require_dtype(dtype)
     if type(average) is not int or average < 1:

@@ -27,7 +27,7 @@ def warn_if_unmet(recipe: Recipe) -> None:
 def is_foreseeable(recipe: Recipe) -> bool:
     """Whether the recipe alone says how many checkpoints are pushed."""
     hub, saving = recipe.hub, recipe.checkpoint
-    return not (hub.checkpoints and (saving.every_minutes or saving.keep_best))
+    return not (hub.checkpoints and (saving.every_minutes or saving.keeps_best))
 
 
 def storage(recipe: Recipe, saved: Iterable[int], model: int, shared: int) -> dict[str, int]:

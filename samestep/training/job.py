@@ -174,13 +174,13 @@ def _watching(on_step: OnStep, objective: Objective) -> OnStep:
 
 def _require_validation(recipe: Recipe, corpus: Corpus) -> None:
     """If the recipe decides by it."""
-    stops_early = recipe.train.early_stopping
-    if stops_early or recipe.checkpoint.export == "best":
-        if not (recipe.eval.every and recipe.eval.tokens and any(map(len, corpus.val))):
-            raise InputError(
-                f"{'train.early_stopping' if stops_early else 'checkpoint.export'}: needs a validation loss at "
-                "intervals. Set eval.every and eval.tokens above 0, and data.val or data.val_fraction."
-            )
+    key = "train.early_stopping" if recipe.train.early_stopping else "checkpoint.export"
+    is_needed = recipe.train.early_stopping or recipe.checkpoint.export == "best"
+    if is_needed and not (recipe.eval.every and recipe.eval.tokens and any(map(len, corpus.val))):
+        raise InputError(
+            f"{key}: needs a validation loss at intervals. Set eval.every and eval.tokens above 0, and "
+            "data.val or data.val_fraction."
+        )
 
 
 def _require_placeable(spec: ModelSpec, launch: Launch) -> None:

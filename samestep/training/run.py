@@ -281,7 +281,8 @@ class Run:
         unused = f" Nothing is trained with the changes ({'; '.join(notices)})." if notices else ""
         key = "train.early_stopping" if early else "length"
         say(
-            f"{now.run_dir} is already finished, at step {early or steps}. A greater {key} reopens it.{unused}"
+            f"{now.run_dir} is already finished, at step {early or steps}. A greater {key} reopens "
+            f"it.{unused}"
         )
         return True
 
