@@ -8,7 +8,7 @@ from samestep.config.section import Count, Fraction, OneOrMore, Positive, Sectio
 
 
 class Chat(Section):
-    """How conversations become rows, when `data.kind` is `chat`."""
+    """How conversations become rows, when `data.kind` is `chat` or `preference`."""
 
     template: str | None = None
     """A chat template to use and export: `plain`, `chatml`, a Jinja file, Jinja text, or the Hub id or folder
@@ -74,8 +74,8 @@ class Source(Section):
 class Data(Section):
     """What the model is trained and validated on."""
 
-    kind: Literal["text", "chat"] = "text"
-    """Plain documents, or conversations whose replies are trained."""
+    kind: Literal["text", "chat", "preference"] = "text"
+    """Plain documents, conversations whose replies are trained, or pairs of a chosen and a rejected reply."""
     train: Annotated[list[Source], OneOrMore] = Field(default_factory=list)
     """Training sources: shards, raw files, folders, globs or Hub data sets. Required."""
     val: Annotated[list[Source], OneOrMore] = Field(default_factory=list)
@@ -89,6 +89,14 @@ class Data(Section):
     isolate_documents: bool = False
     """Text: no attention across the separator, and positions restart there. Conversations always are."""
     chat: Chat = Chat()
+
+    @model_validator(mode="after")
+    def _only_replies(self) -> Self:
+        if self.kind == "preference" and self.chat.train_on_prompts:
+            raise ValueError(
+                "compares replies, as kind is preference, so chat.train_on_prompts must be false"
+            )
+        return self
 
     @property
     def packed(self) -> bool:

@@ -149,10 +149,27 @@ class Optim(Section):
 class Loss(Section):
     """What training minimises. `val_loss` is always the cross-entropy."""
 
-    name: Literal["lm"] = "lm"
-    """`lm` is the cross-entropy of the next token."""
+    name: Literal["lm", "dpo", "distill"] = "lm"
+    """The cross-entropy of the next token, direct preference optimization, or the divergence from a teacher."""
     z_loss: Number = 0.0
-    """Adds this times the mean square of the logits' logsumexp, which keeps them from drifting."""
+    """`lm`: adds this times the mean square of the logits' logsumexp, which keeps them from drifting."""
+    beta: Positive = 0.1
+    """`dpo`: scales the margin. The higher, the nearer the model stays to the one that it started as."""
+    variant: Literal["sigmoid", "ipo"] = "sigmoid"
+    """`dpo`: the paper's loss, or IPO's squared one on each reply's mean over its tokens."""
+    label_smoothing: Annotated[Number, Field(lt=0.5)] = 0.0
+    """`dpo`, with `sigmoid`: the share of the pairs that is taken to be labelled the wrong way round."""
+    sft_weight: Number = 0.0
+    """`dpo` and `distill`: adds this times the cross-entropy, for `dpo` each chosen reply's mean."""
+    teacher: str | None = None
+    """`distill`: a Hub id or a model folder, with the same vocabulary."""
+    temperature: Positive = 1.0
+    """`distill`: divides both models' logits. The loss is multiplied by its square."""
+
+    @property
+    def judged_by(self) -> str:
+        """The metric that says which checkpoint is the best. DPO raises the cross-entropy as it learns."""
+        return "val_dpo_loss" if self.name == "dpo" else "val_loss"
 
 
 class Schedule(Section):

@@ -37,6 +37,7 @@ def refuse_urls(recipe: Recipe, *, maybe_stored: bool) -> None:
         ("fork.run", recipe.fork and recipe.fork.run),
         ("tokenizer", recipe.tokenizer),
         ("model.pretrained", recipe.model.pretrained),
+        ("objective.teacher", recipe.objective.teacher),
         ("eval.hellaswag", recipe.eval.hellaswag),
         ("data.chat.template", "{" not in (recipe.data.chat.template or "") and recipe.data.chat.template),
     ]

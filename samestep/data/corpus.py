@@ -24,7 +24,7 @@ def open_corpus(recipe: Recipe) -> Corpus:
     for source in [*recipe.data.train, *recipe.data.val]:
         fetch_missing(source)
 
-    if recipe.data.kind == "chat":
+    if recipe.data.kind != "text":
         from samestep.data.chat.sources import open_chat
 
         return open_chat(recipe, _tokenizer(recipe, []))

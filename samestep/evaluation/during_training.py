@@ -11,7 +11,7 @@ from samestep.data.stream import Corpus
 from samestep.errors import InputError, prefixed
 from samestep.evaluation.harness.scoring import Harness
 from samestep.evaluation.hellaswag import HellaSwag, read_items
-from samestep.evaluation.validation import Validation
+from samestep.evaluation.validation import Judge, Validation
 from samestep.inference.prompting import Prompter
 from samestep.inference.sampling import Sample, Sampler
 from samestep.model.scorer import Scorer
@@ -27,12 +27,13 @@ class Evaluator:
     def __init__(self, recipe: Recipe, corpus: Corpus, context: int | None = None) -> None:
         """`context` is the scorer's. From scratch that is the longest row, and need not be given."""
         self._recipe, self._corpus = recipe, corpus
-        self._validation = Validation(
+        self.validation = Validation(
             corpus.val,
             corpus.tokenizer,
             tokens=recipe.eval.tokens,
             seq_len=recipe.data.seq_len,
             packed=corpus.packed,
+            paired=recipe.data.kind == "preference",
         )
         self._hellaswag = _hellaswag(recipe, corpus) if recipe.eval.hellaswag else None
         self._harness = _harness(recipe, corpus, context) if recipe.eval.tasks else None
@@ -40,11 +41,11 @@ class Evaluator:
 
     @property
     def validation_fingerprint(self) -> str:
-        return self._validation.fingerprint
+        return self.validation.fingerprint
 
-    def scores(self, scorer: Scorer, micro_batch_size: int) -> dict[str, float]:
+    def scores(self, scorer: Scorer, micro_batch_size: int, judge: Judge | None = None) -> dict[str, float]:
         """The keys to add to this step's metrics; none when there is nothing to evaluate."""
-        scores = self._validation.scores(scorer, micro_batch_size)
+        scores = self.validation.scores(scorer, micro_batch_size, judge)
         for prefix, benchmark in [("hellaswag", self._hellaswag), ("tasks", self._harness)]:
             if benchmark:
                 found = benchmark.scores(scorer, micro_batch_size * self._recipe.data.seq_len)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,10 @@ from samestep.model.scorer import Scorer, share_out
 MAX_EXPONENT = 700  # e to a little more than this is beyond a float
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+# From rows and their targets' log-probabilities to more sums by name, and the `count` that divides them.
+Judge = Callable[[Rows, torch.Tensor], dict[str, float]]
 
 
 def perplexity(loss: float) -> float:
@@ -57,14 +61,21 @@ class TokenBytes:
 
 
 class Validation:
-    """The first rows of each source, `tokens` in all at most."""
+    """The first rows of each source, `tokens` in all at most. If `paired`, the loss is the chosen sides'."""
 
     def __init__(
-        self, sources: Sequence[RowSource], tokenizer: Tokenizer, *, tokens: int, seq_len: int, packed: bool
+        self,
+        sources: Sequence[RowSource],
+        tokenizer: Tokenizer,
+        *,
+        tokens: int,
+        seq_len: int,
+        packed: bool,
+        paired: bool = False,
     ) -> None:
         self._sources = [source for source in sources if tokens and len(source)]
         self._tokenizer = tokenizer
-        self._packed = packed
+        self._packed, self._paired = packed, paired
 
         if tokens < (least := seq_len * len(self._sources)):
             raise InputError(
@@ -81,16 +92,20 @@ class Validation:
         """Of the rows that are scored."""
         return fingerprint_of([source.fingerprint for source in self._sources], self._counts)
 
-    def scores(self, scorer: Scorer, micro_batch_size: int) -> dict[str, float]:
+    @property
+    def rows(self) -> list[tuple[RowSource, int]]:
+        """Each source, and how many of its first rows are scored."""
+        return list(zip(self._sources, self._counts, strict=True))
+
+    def scores(self, scorer: Scorer, micro_batch_size: int, judge: Judge | None = None) -> dict[str, float]:
         """Loss, perplexity and bits per byte of trained tokens: overall, and for each of several sources."""
         if not self._sources:
             return {}
 
         size = min(micro_batch_size, math.ceil(len(self._chosen) / scorer.data_size))
         batches = [self._chosen[first : first + size] for first in range(0, len(self._chosen), size)]
-        sums = np.concatenate(
-            share_out(scorer, batches, lambda batch: self._sums(scorer, batch), "validation")
-        )
+        found = share_out(scorer, batches, lambda batch: self._sums(scorer, batch, judge), "validation")
+        sums = np.concatenate([by_row for by_row, _ in found])
 
         groups = {"": sums}
         if len(self._sources) > 1:
@@ -105,20 +120,30 @@ class Validation:
                 scores[f"val_perplexity{suffix}"] = perplexity(loss / tokens)
             if size:
                 scores[f"val_bpb{suffix}"] = loss / math.log(2) / size
-        return scores
+
+        judged = {name: sum(others[name] for _, others in found) for name in found[0][1]}
+        count = judged.pop("count", 1)
+        return scores | {name: total / count for name, total in judged.items()}
 
     @cached_property
     def _bytes(self) -> TokenBytes:
         return TokenBytes(self._tokenizer)
 
-    def _sums(self, scorer: Scorer, batch: Ids) -> NDArray[np.float64]:
-        """Each row's summed loss, its count of trained tokens and their bytes, [rows, 3]."""
+    def _sums(
+        self, scorer: Scorer, batch: Ids, judge: Judge | None
+    ) -> tuple[NDArray[np.float64], dict[str, float]]:
+        """Each row's summed loss, its count of trained tokens and their bytes, [rows, 3]; and the judge's."""
         rows = self._read(scorer, batch)
         targets = torch.from_numpy(rows.targets)
         position_ids = torch.from_numpy(rows.position_ids) if self._packed else None
         losses = scorer.token_losses(torch.from_numpy(rows.input_ids), targets, position_ids)
-        counts = (rows.targets != IGNORE).sum(1), self._bytes.of(rows.input_ids, rows.targets)
-        return np.stack([losses.double().sum(1).numpy(), *counts], axis=1)
+        others = judge(rows, -losses) if judge else {}
+
+        if self._paired:
+            is_rejected = torch.from_numpy((rows.position_ids == 0).cumsum(1) % 2 == 0)
+            losses, targets = losses.masked_fill(is_rejected, 0), targets.masked_fill(is_rejected, IGNORE)
+        counts = (targets.numpy() != IGNORE).sum(1), self._bytes.of(rows.input_ids, targets.numpy())
+        return np.stack([losses.double().sum(1).numpy(), *counts], axis=1), others
 
     def _read(self, scorer: Scorer, batch: Ids) -> Rows:
         """If one process cannot, all raise its error, so that none waits and the run can still be saved."""

@@ -63,7 +63,12 @@ class Head:
 
         In fp16 the gradients survive only if `scale` is about what they are finally multiplied by.
         """
-        return _ChunkedLoss.apply(hidden, self.weight, self.bias, targets, scale, self)
+        add_up = _on_cpu_in_fp32 if hidden.is_cpu and self.dtype == torch.float32 else _anywhere
+        return self.fused(hidden, scale, partial(add_up, self, hidden, targets, scale))
+
+    def fused(self, hidden: Tensor, scale: float, add_up: Callable[["Sums"], None]) -> Tensor:
+        """A loss whose gradient, times `scale`, `add_up` forms along with it."""
+        return _ChunkedLoss.apply(hidden, self.weight, self.bias, add_up, scale, self)
 
     def scores(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and the logsumexp of its logits."""
@@ -114,7 +119,7 @@ def chunk_tokens(device_type: str, vocabulary: int) -> int:
     return max(CHUNK_LOGITS[device_type] // vocabulary // LEAST_CHUNK_TOKENS, 1) * LEAST_CHUNK_TOKENS
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """What the chunks add to. The gradients are scaled, and None where they are not needed."""
 
     loss: Tensor
@@ -123,7 +128,7 @@ class _Sums(NamedTuple):
     d_bias: Tensor | None
 
     @classmethod
-    def of(cls, head: Head, hidden: Tensor, needed: tuple[bool, ...]) -> "_Sums":
+    def of(cls, head: Head, hidden: Tensor, needed: tuple[bool, ...]) -> "Sums":
         zeros = partial(hidden.new_zeros, dtype=torch.float32)
         d_weight = zeros(head.weight.shape) if needed[1] else None
         return cls(
@@ -146,14 +151,13 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden: Tensor,
         _weight: Tensor,
         _bias: Tensor | None,
-        targets: Tensor,
+        add_up: Callable[[Sums], None],
         scale: float,
         head: Head,
     ) -> Tensor:
-        sums = _Sums.of(head, hidden, ctx.needs_input_grad)
-        add_up = _on_cpu_in_fp32 if hidden.is_cpu and head.dtype == torch.float32 else _anywhere
+        sums = Sums.of(head, hidden, ctx.needs_input_grad)
         with torch.autocast(hidden.device.type, enabled=False):
-            add_up(head, hidden, targets, scale, sums)
+            add_up(sums)
         ctx.gradients, ctx.scale = sums[1:], sums.loss.new_full((), scale)
         return sums.loss
 
@@ -185,7 +189,7 @@ class _ChunkedScores(torch.autograd.Function):
         (hidden, targets), head = ctx.saved_tensors, ctx.head
         d_logprobs, d_totals = (gradient[:, None] for gradient in upstream)
         weight, bias = head.operands()
-        vocabulary, sums = head.vocabulary, _Sums.of(head, hidden, ctx.needs_input_grad)
+        vocabulary, sums = head.vocabulary, Sums.of(head, hidden, ctx.needs_input_grad)
 
         for chunk in head.chunks(len(hidden)):
             inputs = hidden[chunk].to(head.dtype)
@@ -200,7 +204,7 @@ class _ChunkedScores(torch.autograd.Function):
         return *sums[1:], None, None
 
 
-def _anywhere(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _Sums) -> None:
+def _anywhere(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: Sums) -> None:
     weight, bias = head.operands()
     vocabulary, step, transform = head.vocabulary, head.step, head.transform
     factor = hidden.new_full((), scale, dtype=torch.float32)
@@ -214,7 +218,7 @@ def _anywhere(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _
         sums.add(chunk, d_logits, inputs, weight)
 
 
-def _on_cpu_in_fp32(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: _Sums) -> None:
+def _on_cpu_in_fp32(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: Sums) -> None:
     """In one buffer, with as few passes over it as can be: the softmax is divided in the smaller factors."""
     vocabulary, chunks, transform = head.vocabulary, head.chunks(len(hidden)), head.transform
     weight, cap = head.weight[:vocabulary], transform.cap

@@ -18,6 +18,7 @@ class Inputs:
     position_ids: Tensor | None = None  # [rows, length]; restarts isolate examples, unless `visible` is given
     visible: Tensor | None = None  # [rows, length, length]: the keys that each query may attend to
     rows: int | None = None  # how many are real, where the others only fill a gap
+    reference: Tensor | None = None  # [rows, length]: each target's log-probability under the starting model
 
     @classmethod
     def of(

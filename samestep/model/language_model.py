@@ -1,5 +1,6 @@
 """A stock model's forward pass, ending in a loss instead of logits."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ class StepLoss:
     """What to make of a micro-batch's scores, to train on. This plain one is the cross-entropy."""
 
     scale = 1.0  # about what the cross-entropy is multiplied by
+    teacher: Callable[[Inputs], Scores] | None = None
 
     def __call__(self, scores: Scores, batch: Batch) -> Tensor:
         return scores.cross_entropy
@@ -207,4 +209,4 @@ def _answer(head: Head | FullLogits, parts: list[Tensor], batch: Inputs, want: W
     if not isinstance(want, StepLoss):
         return batch.spread(head.token_losses(states, batch.targets))
     with torch.autocast(states.device.type, enabled=False):
-        return want(Scores(head, states, batch, want.scale), Batch.of(batch))
+        return want(Scores(head, states, batch, want.scale, want.teacher), Batch.of(batch))

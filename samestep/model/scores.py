@@ -1,5 +1,6 @@
 """What an objective sees of a micro-batch: its rows, and the model's scores for them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from samestep.data.rows import IGNORE
+from samestep.errors import InputError
+from samestep.model.divergence import divergence, taught_by
 from samestep.model.head import FullLogits, Head
 from samestep.model.inputs import Inputs
 
@@ -32,8 +35,16 @@ class Batch:
 class Scores:
     """Differentiable fp32 functions of the logits. Each is computed when first read, a chunk at a time."""
 
-    def __init__(self, head: Head | FullLogits, states: Tensor, inputs: Inputs, scale: float) -> None:
+    def __init__(
+        self,
+        head: Head | FullLogits,
+        states: Tensor,
+        inputs: Inputs,
+        scale: float,
+        teacher: "Callable[[Inputs], Scores] | None" = None,
+    ) -> None:
         self._head, self._states, self._inputs, self._scale = head, states, inputs, scale
+        self._teacher = teacher
 
     @property
     def logprobs(self) -> Tensor:
@@ -49,6 +60,24 @@ class Scores:
     def cross_entropy(self) -> Tensor:
         """`-logprobs.sum()`, but sooner: its gradient is formed in the same pass as the logits."""
         return self._head.loss(self._states, self._inputs.targets, self._scale)
+
+    @property
+    def reference_logprobs(self) -> Tensor:
+        """`logprobs` as the starting model gave them, with no gradient. For `data.kind: preference`."""
+        if self._inputs.reference is None:
+            raise InputError("objective: scores.reference_logprobs needs data.kind=preference.")
+        return self._inputs.reference[: self._inputs.rows]
+
+    def divergence(self, temperature: float = 1.0) -> Tensor:
+        """The KL divergence from `objective.teacher`, summed over the targets, times `temperature` squared."""
+        if self._teacher is None:
+            raise InputError("objective: scores.divergence needs objective.teacher.")
+        theirs = self._teacher(self._inputs)
+        # Either model may have taken the examples in an order of its own.
+        numbers = theirs._inputs.spread(torch.arange(self._inputs.trained, device=self._states.device))
+        states = theirs._states[self._inputs.select(numbers[..., None])[:, 0]]
+        taught = taught_by(theirs._head, states, temperature)
+        return divergence(self._head, self._states, taught, temperature, self._scale)
 
     @cached_property
     def _by_token(self) -> list[Tensor]:

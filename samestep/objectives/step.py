@@ -5,14 +5,17 @@ from torch import Tensor
 
 from samestep.model.language_model import StepLoss
 from samestep.model.scores import Batch, Scores
+from samestep.model.teacher import Teacher
 from samestep.objectives.base import Objective, checked_sums
 
 
 class MeanLoss(StepLoss):
     """`count` and `tokens`, those that are trained, are the step's, over all processes."""
 
-    def __init__(self, objective: Objective, count: float, tokens: int, loss_scale: float) -> None:
-        self._objective, self._loss_scale = objective, loss_scale
+    def __init__(
+        self, objective: Objective, count: float, tokens: int, loss_scale: float, teacher: Teacher | None
+    ) -> None:
+        self._objective, self._loss_scale, self.teacher = objective, loss_scale, teacher
         self.count, self.tokens = count or 1, tokens or 1
         self.scale = 1 / self.count * loss_scale
 

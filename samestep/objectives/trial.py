@@ -2,11 +2,14 @@
 
 import copy
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
+from samestep.config import Recipe
 from samestep.data.rows import Rows
 from samestep.errors import InputError
 from samestep.model.head import FullLogits
@@ -19,15 +22,19 @@ _LOSS, _COUNT = "(loss)", "(count)"
 _DRAWS = 6  # of an objective that is random
 
 
-def try_objective(objective: Objective, rows: Rows, device: torch.device, *, packed: bool) -> list[str]:
+def try_objective(objective: Objective, rows: Rows, device: torch.device, recipe: Recipe) -> list[str]:
     """Call it on `rows` together and apart. Returns the names of its other sums."""
     logits = torch.randn(*rows.targets.shape, 2, generator=torch.Generator().manual_seed(0))
 
     def sums_of(seed: int, part: slice = slice(None)) -> dict[str, float]:
         seed_torch(seed, device)
-        inputs = Inputs.of_rows(rows[part], len(rows[part]), packed=packed)
+        inputs = Inputs.of_rows(rows[part], len(rows[part]), packed=recipe.data.packed)
+        if recipe.data.kind == "preference":
+            inputs = replace(inputs, reference=torch.zeros(inputs.input_ids.shape))
         states = inputs.select(logits[part]).to(device).requires_grad_()
-        return _sums(objective, states, inputs, needs_gradient=part == slice(None) and inputs.trained > 0)
+        teacher = _undecided if recipe.objective.teacher else None
+        is_whole = part == slice(None)
+        return _sums(objective, states, inputs, teacher, needs_gradient=is_whole and inputs.trained > 0)
 
     def apart(seed: int, key: str) -> list[float]:
         return [sums_of(seed + row, slice(row, row + 1)).get(key, 0.0) for row in range(len(rows))]
@@ -59,11 +66,23 @@ def try_objective(objective: Objective, rows: Rows, device: torch.device, *, pac
     return [key for key in whole if key not in (_LOSS, _COUNT)]
 
 
-def _sums(objective: Objective, states: Tensor, inputs: Inputs, *, needs_gradient: bool) -> dict[str, float]:
+def _undecided(inputs: Inputs) -> Scores:
+    return Scores(_TwoLogits(), inputs.targets.new_zeros(inputs.trained, 2, dtype=torch.float32), inputs, 1.0)
+
+
+def _sums(
+    objective: Objective,
+    states: Tensor,
+    inputs: Inputs,
+    teacher: Callable[[Inputs], Scores] | None,
+    *,
+    needs_gradient: bool,
+) -> dict[str, float]:
     there = inputs.to(states.device)
     batches = [Batch.of(there), Batch.of(inputs)]
     given = [copy.deepcopy(batch) for batch in batches]
-    loss, others = checked_sums(objective, objective.loss(Scores(_TwoLogits(), states, there, 1.0), given[0]))
+    scores = Scores(_TwoLogits(), states, there, 1.0, teacher)
+    loss, others = checked_sums(objective, objective.loss(scores, given[0]))
     count = torch.as_tensor(objective.count(given[1]))
 
     if count.numel() != 1:

@@ -39,6 +39,7 @@ class Layout(ABC):
     pieces: list[Piece]  # of the trained parameters
     sharing: Sharing  # who else holds some of them
     survives_out_of_memory = False  # whether one process can run out without leaving the others waiting
+    has_head = True  # whether this process computes the loss
     _module: nn.Module  # the language model, wrapped
 
     def __init__(self, builder: ModelBuilder, launch: Launch, world: World, batching: MicroBatching) -> None:

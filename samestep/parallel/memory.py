@@ -16,6 +16,7 @@ from samestep.config import Recipe
 from samestep.model.anatomy import LINEAR, blocks_of, count_parameters, count_trained
 from samestep.model.building import Compute
 from samestep.model.head import chunk_tokens
+from samestep.model.spec import ModelSpec
 from samestep.model.transform import Transform
 from samestep.model.transformers_internals import is_adapter
 from samestep.optim.muon import scratch_bytes
@@ -61,6 +62,7 @@ class MemoryModel:
     launch: Launch
     compute: Compute
     transform: Transform | None  # of the head's output; None for full logits
+    teacher: ModelSpec | None = None
 
     @property
     def _compiled(self) -> bool:
@@ -99,6 +101,8 @@ class MemoryModel:
 
         copies = shares.gathered + self._cast_bytes(shares)
         weights = trained * shares.weights + frozen * shares.frozen + copies
+        if self.teacher and shares.has_head:
+            weights += count_parameters(self.teacher.meta_model) * self.launch.dtype.itemsize
         # Between the passes, the copies of the weights are gone as well as the activations.
         activations = max(
             self._pass_bytes(shares, tokens), max(shares.between, self._update_bytes()) - copies
@@ -174,9 +178,14 @@ class MemoryModel:
         states = 3 * tokens * self._residual_bytes(shares)  # around the last norm, and their gradient
         cast = head.numel() * size * (shares.autocasts and head.requires_grad)
 
+        if self.teacher and not self.teacher.behaviour.transform:
+            states += tokens * vocabulary * 4
         if not self.transform:
-            return states + cast + tokens * vocabulary * 16
+            return states + cast + tokens * vocabulary * (24 if self.teacher else 16)
         logits = min(tokens, chunk_tokens(launch.device_type, vocabulary)) * vocabulary
+        # These take more steps than the cross-entropy's, each in fp32: four with a teacher, else two or three.
+        if self.teacher or self.recipe.data.kind == "preference":
+            return states + cast + logits * (size + (16 if self.teacher else 8))
         if launch.device_type == "cpu" and launch.precision == "fp32":
             return states + logits * 4
 

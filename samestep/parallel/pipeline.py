@@ -23,6 +23,7 @@ class Pipeline(Layout):
         count, model = self.launch.stages, builder.model
         index = self.world.rank % count
         self._first, self._last = index == 0, index == count - 1
+        self.has_head = self._last
         recipe = builder.spec.recipe
         self._config, self._kind = model.config, _SCHEDULES[recipe.parallel.pipeline_schedule]
 

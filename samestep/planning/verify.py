@@ -15,7 +15,6 @@ from samestep.console import counted, say
 from samestep.errors import InputError
 from samestep.evaluation.own import Evals
 from samestep.model.anatomy import aux_loss_weight
-from samestep.model.building import ModelBuilder
 from samestep.model.configuration import without_dropout
 from samestep.model.device_memory import release_memory
 from samestep.model.inputs import Inputs
@@ -24,7 +23,6 @@ from samestep.objectives.base import Objective
 from samestep.optim.optimizer import OptimizerFactory
 from samestep.optim.schedule import rate_factors
 from samestep.parallel.launch import Launch, read_launch
-from samestep.parallel.layout import build_layout
 from samestep.parallel.memory import capacity_of
 from samestep.parallel.micro_batching import MicroBatching, micro_batching
 from samestep.parallel.world import World, joined
@@ -113,7 +111,7 @@ def verify(
     )
     job = open_job(chosen, read_launch(chosen), objective, optimizer, evals, on_step, trust_remote_code)
     job = _deterministic(job)
-    job.spec.open_weights()
+    job.open_weights()
 
     with explaining(), joined(job.launch) as world:
         batching = agreed_batching(job.memory_model(), world, {})
@@ -136,14 +134,12 @@ class Probe(Trainer):
         self.progress, self.stops, self._ready = Progress(), Stops(None, 0, Train()), True
 
         compute = job.launch.compute(job.recipe, world.device, job.fast_paths.used)
-        self.model = ModelBuilder(job.spec, compute, resuming=False)
-        self.parallel = build_layout(self.model, job.launch, world, batching)
+        self.phase = job.phases.at(0)
+        self._build(world, compute, batching, resuming=False)
         self.optimizer = job.rule.build(job.spec, compute, self.parallel.pieces, self.parallel.sharing)
         saved = {"loss_scale": {"value": 256.0}}
         self.guard = job.guard(self.progress, saved)
-        self.stream = Stream(job.phases, job.objective, self.parallel)
-        self.phase = job.phases.at(0)
-        self._choose_allocator()
+        self.stream = Stream(job.phases, job.objective, self.parallel, self.reference)
         self.trace: list[list[float]] = []
 
     @contextmanager

@@ -26,7 +26,7 @@ from samestep.publishing.privacy import (
 CARD = "README.md"
 CURVE = "loss.png"
 
-_SCORES = ("val_loss", "val_perplexity", "val_bpb", "hellaswag/", "tasks/")
+_SCORES = ("val_loss", "val_perplexity", "val_bpb", "val_dpo_loss", "val_reward_", "hellaswag/", "tasks/")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -57,7 +57,7 @@ def write_card(
         _front_matter(recipe, run),
         f"# {code(name)}",
         *_summary(recipe, run, step, lines),
-        *_usage(name, revision, chat=recipe.data.kind == "chat", has_code=has_code),
+        *_usage(name, revision, chat=recipe.data.kind != "text", has_code=has_code),
         *_scores(lines),
         *_curve(last_name(name), lines, folder / CURVE),
         *_samples(run, step),

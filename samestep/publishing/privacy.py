@@ -56,9 +56,8 @@ def without_folders(text: str, paths: list[str]) -> str:
 
 
 def local_paths(recipe: Recipe, run: RunFolder) -> list[str]:
-    names = [
-        name for name in (recipe.tokenizer, recipe.model.pretrained) if name and not is_hub_id(name, run)
-    ]
+    models = recipe.tokenizer, recipe.model.pretrained, recipe.objective.teacher
+    names = [name for name in models if name and not is_hub_id(name, run)]
     phases = [phase.data for phase in recipe.by_phase().values()]
     sources = [source.path for data in phases for source in (*data.train, *data.val) if source.path]
     return [str(run.path), recipe.run_dir, *names, *sources, *([recipe.fork.run] if recipe.fork else [])]
@@ -86,7 +85,8 @@ def public_recipe(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
     sources += [source for phase in tree["phases"] for source in phase["data"].get("train", [])]
     tree["checkpoint"].pop("mirror", None)
 
-    for section, key in [(tree, "tokenizer"), (tree["model"], "pretrained"), *((s, "hub") for s in sources)]:
+    models = [(tree, "tokenizer"), (tree["model"], "pretrained"), (tree["objective"], "teacher")]
+    for section, key in [*models, *((source, "hub") for source in sources)]:
         if key in section:
             section[key] = public_name(section[key], run)
     for section, key in [

@@ -52,6 +52,7 @@ class Guard:
         saved: dict[str, Any],
     ) -> None:
         self._progress, self._recipe, self._mode = progress, recipe, recipe.guard.spikes
+        self._judged_by = recipe.objective.judged_by
         self._guessing, self._warmup = math.log(vocabulary), recipe.schedule.warmup(steps)
         self._scale = LossScale(**saved.get("loss_scale") or {}) if launch.precision == "fp16" else None
         self._phases = {phase.start: phase for phase in recipe.phases}
@@ -180,7 +181,7 @@ class Guard:
 
     def _is_spike(self, outcome: Outcome) -> bool:
         progress, guard = self._progress, self._progress.guard
-        if not progress.step and (validated := progress.line.get("val_loss")) is not None:
+        if not progress.step and (validated := progress.line.get(self._judged_by)) is not None:
             # A pretrained model may be ruined before there is a level. One batch alone may be an easy one.
             guard.lowest = max(outcome.loss, validated)
         if progress.step in self._phases and guard.high < ENDING_STEPS:
@@ -237,7 +238,7 @@ class Guard:
 
     def _ends_risen(self) -> bool:
         """Harder rows raise the level too, but not the validation loss."""
-        validated, best = self._progress.line.get("val_loss"), self._progress.best_val_loss
+        validated, best = self._progress.line.get(self._judged_by), self._progress.best_val_loss
         if validated is None or best is None:
             return self._has_risen(UNVALIDATED_SPREADS)
         return self._has_risen() and validated > _far_above(best)

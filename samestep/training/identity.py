@@ -27,7 +27,7 @@ FIXED = (
     "tuning",
     "model.init",
 )
-FREE = ("tuning.frozen_precision", "optim.implementation")
+FREE = ("tuning.frozen_precision", "optim.implementation", "objective.teacher")
 NOTICED = ("objective", "optim", "schedule")
 
 _CONTEXT = "max_position_embeddings"
@@ -43,7 +43,7 @@ _CORRECTED = (
 )
 
 
-def identity_of(spec: ModelSpec, phases: Phases) -> dict[str, Any]:
+def identity_of(spec: ModelSpec, phases: Phases, teacher: ModelSpec | None = None) -> dict[str, Any]:
     """The contents that a run is made of, wherever their files lie."""
     base, recipe, corpus = spec.pretrained, spec.recipe, phases.corpus
     config = json.loads(spec.config.to_json_string(use_diff=False))
@@ -54,6 +54,7 @@ def identity_of(spec: ModelSpec, phases: Phases) -> dict[str, Any]:
         **({"chat_rules": _CHAT_RULES} if recipe.data.kind == "chat" else {}),
         "base_model": base
         and {"name": base.place, "revision": recipe.model.revision, "fingerprint": base.fingerprint},
+        **({"teacher": teacher.pretrained.fingerprint} if teacher and teacher.pretrained else {}),
         "model_config": {key: value for key, value in config.items() if key not in _NOT_THE_MODEL},
     }
 
@@ -167,6 +168,9 @@ def _other_content(old: dict[str, Any], new: dict[str, Any], row_key: str | None
     if (old["base_model"] or {}).get("fingerprint") != (new["base_model"] or {}).get("fingerprint"):
         began = old["base_model"]["name"] if old["base_model"] else "scratch"
         return f"model.pretrained: these are not the weights that the run began from ({began})"
+
+    if old.get("teacher", new.get("teacher")) != new.get("teacher", old.get("teacher")):
+        return "objective.teacher: these are not the weights that the run has learnt from"
 
     old_config, new_config = old["model_config"], new["model_config"]
     if old_config["model_type"] != new_config["model_type"]:

@@ -17,6 +17,7 @@ from samestep.data.tokenizers import trusting_tokenizers
 from samestep.errors import InputError
 from samestep.evaluation.during_training import Evaluator
 from samestep.evaluation.own import Evals, own_scores
+from samestep.evaluation.validation import Judge
 from samestep.files import require_writable, user_path
 from samestep.model.anatomy import context_of
 from samestep.model.configuration import without_dropout
@@ -24,6 +25,7 @@ from samestep.model.custom import is_custom
 from samestep.model.opening import open_base, open_spec
 from samestep.model.scorer import Scorer
 from samestep.model.spec import ModelSpec
+from samestep.model.teacher import open_teacher
 from samestep.objectives import choose_objective
 from samestep.objectives.base import Objective
 from samestep.objectives.trial import try_objective
@@ -58,6 +60,7 @@ class Job:
     evals: Evals
     on_step: OnStep | None
     code: dict[str, Any]  # what a run records of the caller's
+    teacher: ModelSpec | None
 
     @property
     def corpus(self) -> Corpus:
@@ -70,7 +73,7 @@ class Job:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        return identity_of(self.spec, self.phases)
+        return identity_of(self.spec, self.phases, self.teacher)
 
     def context_after(self, steps: int) -> int | None:
         """The most positions that evaluation may use. From scratch, later ones were never trained."""
@@ -81,16 +84,22 @@ class Job:
         """Of the phase that the step after `step` is in."""
         compute = self.launch.compute(self.recipe, self.launch.device, self.fast_paths.used)
         recipe, spec = self.phases.at(step).recipe, self.spec
-        return MemoryModel(recipe, spec.meta_model, self.rule, self.launch, compute, spec.behaviour.transform)
+        transform = spec.behaviour.transform
+        return MemoryModel(recipe, spec.meta_model, self.rule, self.launch, compute, transform, self.teacher)
+
+    def open_weights(self) -> None:
+        """Download and check them now, while no process group waits."""
+        for spec in filter(None, [self.spec, self.teacher]):
+            spec.open_weights()
 
     def guard(self, progress: Progress, saved: dict[str, Any]) -> Guard:
         """`saved` is the state of the checkpoint that `progress` came from."""
         return Guard(progress, self.recipe, self.steps, self.corpus.tokenizer.vocab_size, self.launch, saved)
 
-    def scores(self, scorer: Scorer, tokens_at_once: int) -> dict[str, Any]:
+    def scores(self, scorer: Scorer, tokens_at_once: int, judge: Judge | None) -> dict[str, Any]:
         """The recipe's and the caller's."""
         rows = max(tokens_at_once // self.recipe.data.seq_len, 1)
-        found = self.evaluator.scores(scorer, rows)
+        found = self.evaluator.scores(scorer, rows, judge)
         return finite(found | own_scores(self.evals, scorer, self.corpus, self.recipe, rows))
 
 
@@ -109,7 +118,7 @@ def open_job(
         check_trackers(recipe)
         check_access(recipe.hub, dry_run=True)
     _require_functions(optimizer, evals, on_step)
-    chosen = choose_objective(recipe.objective, objective)
+    chosen = choose_objective(recipe, objective)
 
     folder = base_folder(recipe, trust_remote_code=trust_remote_code)
     base = open_base(recipe, trust_remote_code=trust_remote_code, folder=folder)
@@ -120,6 +129,9 @@ def open_job(
     spec = open_spec(recipe, base, corpus.tokenizer)
     _require_placeable(spec, launch)
     require_routing_bias(spec)
+    _warn_of_dropout(spec)
+    with trusting_tokenizers(trust_remote_code):
+        teacher = open_teacher(recipe, corpus.tokenizer, spec.config, trust_remote_code=trust_remote_code)
 
     # `plan` may be for GPUs that this machine lacks.
     cpu = torch.device("cpu")
@@ -129,7 +141,7 @@ def open_job(
     logged = []
     if objective is not None or evals:  # the built-in one's sums have names too
         rows = corpus.train.read(np.arange(min(recipe.rows_per_step, _TRIED_ROWS)))
-        logged = try_objective(chosen, rows, device, packed=corpus.packed)
+        logged = try_objective(chosen, rows, device, recipe)
     require_free_names({"objective": logged, "evals": list(evals or {})})
 
     paths = choose_fast_paths(spec, launch, rule, phases.tokens_after(steps))
@@ -138,7 +150,9 @@ def open_job(
     _warn_if_rounded_up(recipe.train, steps, phases.tokens_after(steps), phases.epochs_after(steps))
     if objective is not None and on_step:
         on_step = _watching(on_step, objective)
-    return Job(recipe, launch, phases, spec, chosen, rule, paths, evaluator, evals or {}, on_step, code)
+    return Job(
+        recipe, launch, phases, spec, chosen, rule, paths, evaluator, evals or {}, on_step, code, teacher
+    )
 
 
 def _require_functions(optimizer: object, evals: object, on_step: object) -> None:
@@ -201,6 +215,17 @@ def _require_placeable(spec: ModelSpec, launch: Launch) -> None:
         raise InputError(
             f"model.config.{keys[0]}: each process would drop other layers, which {launch.name} cannot "
             "take. Set it to 0, or use DDP."
+        )
+
+
+def _warn_of_dropout(spec: ModelSpec) -> None:
+    rates = [
+        key for key in without_dropout(spec.config) if "summary" not in key and getattr(spec.config, key)
+    ]
+    if rates and spec.recipe.objective.name == "dpo":
+        warn(
+            "the reference has no dropout, so the model's own is noise in every margin. TRL turns it off; to "
+            f"do so, set {', '.join(f'model.config.{key}=0' for key in rates)}."
         )
 
 

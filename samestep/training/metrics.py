@@ -23,6 +23,8 @@ _OWN_NAMES = {
     *("step", "tokens", "loss", "grad_norm", "lr", "epoch", "aux_loss", "loss_scale", "skipped", "spike"),
     *("tokens_per_s", "tokens_per_s_per_device", "peak_memory_gib", "mfu", *TIMES),
     *("val_loss", "val_perplexity", "val_bpb", "expert_load", "idle_experts"),
+    *("val_dpo_loss", "val_sft_loss", "val_reward_accuracy", "val_reward_margin"),
+    *("val_reward_chosen", "val_reward_rejected"),
 }
 
 

@@ -68,16 +68,16 @@ class Progress:
         self.train_time += seconds
         self.data_wait_time += waited
 
-    def report(self, scores: dict[str, Any]) -> None:
+    def report(self, scores: dict[str, Any], judged_by: str = "val_loss") -> None:
         self.line, self.reported = self.line | scores | self.times(), True
-        loss = scores.get("val_loss")
+        loss = scores.get(judged_by)
         if loss is not None and (self.best_val_loss is None or loss < self.best_val_loss):
             self.best_val_loss, self.best_step = loss, self.step
 
     def has_stalled(self, recipe: Recipe) -> bool:
         """Whether this step's evaluation is the last that `train.early_stopping` waits for."""
         patience = recipe.train.early_stopping
-        if not patience or self.best_step is None or "val_loss" not in self.line:
+        if not patience or self.best_step is None or recipe.objective.judged_by not in self.line:
             return False
         return self.step - self.best_step >= patience * recipe.eval.every
 

@@ -77,7 +77,7 @@ def _is_headline(key: str) -> bool:
     is_task = key.startswith("tasks/") and "_stderr" not in key
     return (
         key.startswith("val_loss")
-        or key in ("val_perplexity", "val_bpb")
+        or key in ("val_perplexity", "val_bpb", "val_dpo_loss", "val_reward_accuracy", "val_reward_margin")
         or key.endswith("acc_norm")
         or is_task
     )

@@ -291,6 +291,8 @@ class Run:
         self.record["skips"] = progress.skips
         if any(notice.startswith("objective") for notice in notices):  # it has another level
             progress.guard.forget()
+            if self.job.recipe.objective.name == "dpo":
+                progress.best_val_loss = progress.best_step = None
         if steps < progress.step:
             raise InputError(
                 f"train.steps: {steps} is fewer than the {progress.step} that "
@@ -324,9 +326,8 @@ class Run:
         words, prompts = ["samestep", "chat", str(run.path)], recipe.samples.prompts
         if recipe.data.kind == "text":
             words = ["samestep", "generate", str(run.path), "--prompt", prompts[0].text if prompts else "The"]
-        losses = ", ".join(
-            f"{key} {line[key]:.4f}" for key in ("loss", "val_loss") if line.get(key) is not None
-        )
+        keys = "loss", recipe.objective.judged_by
+        losses = ", ".join(f"{key} {line[key]:.4f}" for key in keys if line.get(key) is not None)
         say(f"Finished at step {line['step']}: {losses}.\nModel:  {run.model}\nCurves: {run.plot}")
         say(f"Try:    {shlex.join(words)}")
 

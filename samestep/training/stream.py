@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from samestep.data.phases import Phases, Skips
 from samestep.data.rows import Rows
@@ -11,6 +11,7 @@ from samestep.model.scores import Batch
 from samestep.objectives.base import Objective
 from samestep.parallel.layout import Layout
 from samestep.parallel.micro_batching import MicroBatching
+from samestep.training.reference import Reference
 from samestep.training.stops import stopping_without_data
 
 STEPS_AHEAD = 2
@@ -29,8 +30,10 @@ class StepRows:
 class Stream:
     """A step's rows are a function of its number and of `skips`, whatever the layout."""
 
-    def __init__(self, phases: Phases, objective: Objective, layout: Layout) -> None:
-        self._phases, self._objective, self._layout = phases, objective, layout
+    def __init__(
+        self, phases: Phases, objective: Objective, layout: Layout, reference: Reference | None
+    ) -> None:
+        self._phases, self._objective, self._layout, self._reference = phases, objective, layout, reference
         self._reader = ThreadPoolExecutor(1, "samestep-rows")
         self._ahead: dict[tuple[int, Skips], Future[Rows]] = {}
 
@@ -64,6 +67,11 @@ class Stream:
 
     def _cut(self, rows: Rows, batching: MicroBatching) -> list[Inputs]:
         size, packed = batching.rows, self._phases.corpus.packed
+        parts = [rows[first : first + size] for first in range(0, batching.slots, size)]
         return [
-            Inputs.of_rows(rows[i : i + size], size, packed=packed) for i in range(0, batching.slots, size)
+            replace(
+                Inputs.of_rows(part, size, packed=packed),
+                reference=self._reference.of(part, size) if self._reference else None,
+            )
+            for part in parts
         ]

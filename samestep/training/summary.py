@@ -54,7 +54,7 @@ def summarise(job: Job, batching: MicroBatching, paths: FastPaths) -> list[tuple
         *(("", note) for note in corpus.notes),
         ("length", f"{steps}, {job.phases.epochs_after(job.steps):,.3g} epochs"),
         *(_phases(job) if len(job.phases) > 1 else []),
-        *([("objective", job.code["objective"])] if "objective" in job.code else []),
+        *([("objective", told)] if (told := _objective(job)) else []),
         ("optimizer", f"{rule}, {schedule.name}, {schedule.warmup(job.steps)} of warm-up"),
         *(("", _group(job, group)) for group in job.rule.groups),
         ("layout", f"{job.launch}{', compiled' if paths.compiled else ''}"),
@@ -78,6 +78,15 @@ def _phases(job: Job) -> Iterator[tuple[str, str]]:
         passes = ", ".join(f"{name} {count:,.3g}" for name, count in job.phases.passes(phase).items())
         yield f"phase {number}", f"steps {phase.start + 1:,} to {phase.end:,} of {size}\npasses: {passes}"
         yield from (("", note) for note in phase.notes if phase.start)
+
+
+def _objective(job: Job) -> str | None:
+    keys = job.recipe.objective
+    built_in = {
+        "dpo": f"dpo ({keys.variant}), beta {keys.beta:g}",
+        "distill": f"distill, from {keys.teacher}",
+    }
+    return job.code.get("objective") or built_in.get(keys.name)
 
 
 def _parameters(job: Job) -> str:

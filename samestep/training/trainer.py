@@ -14,9 +14,10 @@ from samestep.checkpoint.reading import folder_name
 from samestep.config import Overrides, RecipeLike, load_recipe
 from samestep.console import counted, warn
 from samestep.evaluation.own import Evals
-from samestep.model.building import ModelBuilder
+from samestep.model.building import Compute, ModelBuilder
 from samestep.model.device_memory import release_memory
 from samestep.model.seeds import seed_for, seed_torch
+from samestep.model.teacher import Teacher
 from samestep.objectives.base import Objective
 from samestep.objectives.step import MeanLoss
 from samestep.optim.gradients import clip_gradients, squared_norm
@@ -33,6 +34,7 @@ from samestep.training.agreement import agreed_batching, require_same_everywhere
 from samestep.training.experts import balance, load_metrics, step_loads
 from samestep.training.job import open_job
 from samestep.training.metrics import Meter, Outcome, reduce_step
+from samestep.training.reference import Reference
 from samestep.training.reporting import Reporter
 from samestep.training.resuming import Start, load_optimizer, load_weights, whole
 from samestep.training.run import Run
@@ -64,6 +66,9 @@ class Trainer:
     public. Raises `InputError` for what cannot be used.
     """
 
+    reference: Reference | None
+    teacher: Teacher | None
+
     @_keeps_generator
     def __init__(
         self,
@@ -81,7 +86,7 @@ class Trainer:
         self.job = job = open_job(
             self.recipe, launch, objective, optimizer, evals, on_step, trust_remote_code
         )
-        job.spec.open_weights()
+        job.open_weights()
         self.steps, self.schedule = job.steps, rate_factors(self.recipe.schedule, job.steps)
 
         self.run, self.stops = Run(job), Stops(launch.launcher, began, self.recipe.train)
@@ -106,9 +111,7 @@ class Trainer:
             batching = agreed_batching(job.memory_model(self.phase.start), world, start.state)
             self.fast_paths = job.fast_paths.checked(job.spec, launch, world, batching.rows, batching.seq_len)
             compute = launch.compute(self.recipe, world.device, self.fast_paths.used)
-            self.model = ModelBuilder(job.spec, compute, resuming=start.checkpoint is not None)
-            self.parallel = build_layout(self.model, launch, world, batching)
-            self._choose_allocator()
+            self._build(world, compute, batching, resuming=start.checkpoint is not None)
             load_weights(start.checkpoint, self.parallel, self.model)
             self._scorer().require_sound(job.spec.meta_model, packed=job.corpus.packed)
 
@@ -116,7 +119,7 @@ class Trainer:
             self.optimizer = job.rule.build(job.spec, compute, self.parallel.pieces, self.parallel.sharing)
             load_optimizer(start.checkpoint, self.optimizer, self.progress.updates)
             self.guard = job.guard(self.progress, start.state)
-            self.stream = Stream(job.phases, job.objective, self.parallel)
+            self.stream = Stream(job.phases, job.objective, self.parallel, self.reference)
             announce(job, self.parallel, self.fast_paths)
         self._ready = True
 
@@ -131,7 +134,9 @@ class Trainer:
             while (step := self.progress.step) < self.steps:
                 rows = self._begin_step(step)
                 # Gives objective.loss(scores, batch) / count, where the layout computes the head.
-                mean_loss = MeanLoss(self.job.objective, rows.count, rows.trained, self.guard.loss_scale)
+                mean_loss = MeanLoss(
+                    self.job.objective, rows.count, rows.trained, self.guard.loss_scale, self.teacher
+                )
 
                 for batch in rows.micro_batches:
                     self.stops.check(world)  # the weights are untouched, so a long step can be dropped
@@ -153,9 +158,30 @@ class Trainer:
                 self._evaluate_log_and_save()
         return self._result()
 
+    def _build(self, world: World, compute: Compute, batching: MicroBatching, *, resuming: bool) -> None:
+        """The model, and what it learns from besides the rows: its own start, or a teacher."""
+        job, self.reference, self.teacher = self.job, None, None
+        if self.recipe.data.kind == "preference":
+            self.reference = Reference(job, world, self.steps, self.progress.skips)
+            resuming = resuming and not self.reference.missing
+
+        self.model = ModelBuilder(job.spec, compute, resuming=resuming)
+        self.parallel = build_layout(self.model, self.launch, world, batching)
+        if job.teacher and self.parallel.has_head:
+            self.teacher = Teacher(job.teacher, world.device, compute.dtype)
+        self._choose_allocator()
+
+        if self.reference:
+            began = time.perf_counter()
+            with suppress(Stopped):  # its reason lasts, and ends `fit` before the first step
+                self.reference.compute(self._scorer(), batching.rows * batching.seq_len)
+            self.progress.eval_time += time.perf_counter() - began
+
     def _begin_step(self, step: int) -> StepRows:
         self.stops.check_length(step)
         world, phase = self.parallel.world, self.job.phases.at(step)
+        if self.reference and self.reference.missing:
+            self.stops.check(world)
         if phase is not self.phase:
             self.phase = phase
             self._rebatch(agreed_batching(self.job.memory_model(step), world, {}))
@@ -213,7 +239,7 @@ class Trainer:
         if not progress.reported:  # it may have been, before the checkpoint that the run resumed from
             in_vain = guard.failure(last=last) and (progress.nonfinite_streak or guard.can_roll_back())
             scores, samples = ({}, []) if in_vain else self._evaluate_if_due(last=last)
-            progress.report(scores)
+            progress.report(scores, self.recipe.objective.judged_by)
             self.reporter.log(progress.line, samples)
             self.stops.ask(self.job.on_step, progress.line)
 
@@ -253,7 +279,8 @@ class Trainer:
         try:
             with stopping_without_data():
                 if last or step == 0 or (every and step % every == 0):
-                    scores = self.job.scores(self._scorer(), batching.rows * batching.seq_len)
+                    judge = self.reference.judge if self.reference else None
+                    scores = self.job.scores(self._scorer(), batching.rows * batching.seq_len, judge)
                 broken = scores.get("val_loss", 0) is None or self.progress.nonfinite_streak
                 if (last or (step and sample_every and step % sample_every == 0)) and not broken:
                     samples = self.job.evaluator.samples(self._scorer(), step)
@@ -310,7 +337,7 @@ class Trainer:
         # A sweep may keep its trainers, but not their models.
         self.parallel.close()
         self.stops.trouble = bool
-        del self.model, self.parallel, self.optimizer, self.stream, self.saver
+        del self.model, self.parallel, self.optimizer, self.stream, self.saver, self.teacher
 
     def _result(self) -> TrainResult:
         line, status = self.run.last_line, "finished" if self.run.is_finished else "stopped"

@@ -25,6 +25,7 @@ FORMAT_VERSION = 5
 _INDEX = "index.json"
 
 _TRAINED = np.uint32(1 << 31)  # set on a token that is a target
+_RESTART = np.uint32(1 << 30)  # set on the first token of a pair's second side
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
 
     One process builds while the others wait.
     """
-    folder = cache_folder() / f"chat-v{FORMAT_VERSION}" / key
+    folder = _folder(key)
     if entry := _whole(folder):
         return entry
 
@@ -60,6 +61,14 @@ def cached(key: str, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
             index = {"hashes": hashes, "facts": facts, "check": fingerprint_of(key, hashes, facts)}
             write_json(draft / _INDEX, {"format_version": FORMAT_VERSION, **index})
     return CacheEntry(folder, facts)
+
+
+def found_in_cache(key: str) -> CacheEntry | None:
+    return _whole(_folder(key))
+
+
+def _folder(key: str) -> Path:
+    return cache_folder() / f"chat-v{FORMAT_VERSION}" / key
 
 
 def _whole(folder: Path) -> CacheEntry | None:
@@ -94,7 +103,7 @@ class Examples:
         tokens = self._tokens[self._edges[index] : self._edges[index + 1]]
         if xxhash.xxh3_64_digest(tokens.data) != self.hashes[index : index + 1].tobytes():
             raise InputError(f"{self._folder}: changed while it was being read. Delete it, then run again.")
-        return Example(tokens & ~_TRAINED, tokens >= _TRAINED, [])
+        return Example(tokens & (_RESTART - 1), tokens >= _TRAINED, [], int((tokens & _RESTART).argmax()))
 
 
 def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, Any]:
@@ -108,7 +117,10 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, Any]:
     ):
         edges.write(bytes(8))
         for example in examples:
-            data = (example.ids | example.trained * _TRAINED).astype("<u4").tobytes()
+            marked = (example.ids | example.trained * _TRAINED).astype("<u4")
+            if example.restart:
+                marked[example.restart] |= _RESTART
+            data = marked.tobytes()
             digest = xxhash.xxh3_64_digest(data)
             length += len(example.ids)
 

@@ -85,6 +85,19 @@ class Dialogue:
         return self.with_messages(self.messages[: index + 1])
 
 
+@dataclass(frozen=True)
+class Pair(Dialogue):
+    """A conversation that ends with the chosen reply, and the rejected one. Earlier replies are context."""
+
+    rejected: Message = field(default_factory=dict)
+
+    @property
+    def sides(self) -> list[Dialogue]:
+        return [
+            self.with_messages([*self.messages[:-1], last]) for last in (self.messages[-1], self.rejected)
+        ]
+
+
 def text_of(value: Any, name: str) -> str:
     """A field's text. Null is empty, and a number is the text that JSON spells it with."""
     if isinstance(value, str):

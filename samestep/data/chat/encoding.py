@@ -12,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep.data.chat.conversation import Dialogue, Dropped
+from samestep.data.chat.meaning import Reader
 from samestep.data.chat.released import ReleasedTemplate, render_as_released
 from samestep.data.chat.rendering import Rendering, draft, render
 from samestep.data.chat.template import Template
 from samestep.data.fingerprints import fingerprint_of
 
 _CUT_TO_FIT = "cut at a turn, to fit data.seq_len"
-_TOO_LONG = "the first reply ends beyond data.seq_len"
+TOO_LONG = "the first reply ends beyond data.seq_len"
 _SPELLS_TOKEN = "had text that spells a special token, which becomes that token"
 _UNKNOWN_TOKEN = "had characters that the tokenizer lacks, which become its unknown token"
 
@@ -42,9 +43,12 @@ class Example:
     ids: NDArray[np.uint32]
     trained: NDArray[np.bool_]  # whether each token is a target; the first never is
     changes: list[str]
+    restart: int = 0  # where the second side of a pair begins
 
 
 class ExampleEncoder:
+    reader: Reader | None = None  # of the records, if they are no plain conversations
+
     def __init__(self, template: Template, seq_len: int, *, train_on_prompts: bool) -> None:
         self._template = template
         self._tokenizer = tokenizer = template.tokenizer
@@ -87,7 +91,7 @@ class ExampleEncoder:
         if beyond is None:
             return self._rendered(conversation)
         if not (earlier := [reply for reply in conversation.replies if reply < beyond]):
-            return Dropped(_TOO_LONG)
+            return Dropped(TOO_LONG)
 
         outcome = self._rendered(conversation.through(earlier[-1]))
         if isinstance(outcome, Dropped):
@@ -125,7 +129,7 @@ class ExampleEncoder:
                 if _overlapping(tokens.offsets, start, end).stop <= self._seq_len and message < last
             ]
             if not fitting:
-                return Dropped(_TOO_LONG)
+                return Dropped(TOO_LONG)
 
             # Rendered afresh, since a template may treat the last turn differently.
             shorter = self._rendered(rendering.conversation.through(fitting[-1]))

@@ -1,6 +1,6 @@
 """What a record means: its conversations, with every field that bears on them honoured or named."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time
 from typing import Any
@@ -18,21 +18,21 @@ from samestep.data.chat.conversation import (
     unused,
 )
 from samestep.data.chat.marks import OTHER_ARGUMENTS, check_record, honoured, is_worth_naming
-from samestep.data.chat.shapes import STANDARD_FIELDS, Fields, conversations_of, renamed
+from samestep.data.chat.shapes import SIDES, STANDARD_FIELDS, Fields, conversations_of, renamed
 
 _RESTORED = "had a call, a tool or a result to which its table gave nulls or dates, which are undone"
 _IN_PROMPT = "had a reply within its prompt, which is only context"
 _PAIR = "had a preference pair, of which only the chosen reply is trained"
 
 _TURN_FIELDS = ("from", "value", "function_call", "id", "name")
-_RECORD_FIELDS = [name for name in STANDARD_FIELDS if name not in MESSAGE_FIELDS]
+_RECORD_FIELDS = [name for name in STANDARD_FIELDS if name not in (*MESSAGE_FIELDS, *SIDES)]
 
 # A record's own fields and a message's may be null, and are read so. Below them lie calls and tools.
 _DEPTH_OF_MESSAGES = 1
 
 
 @dataclass(frozen=True)
-class _HonouredFields(Fields):
+class HonouredFields(Fields):
     ignored: Collection[str] = ()
     changes: list[str] = field(default_factory=list)
     parts: list[Fields] = field(default_factory=list)  # the records within this one
@@ -43,10 +43,20 @@ class _HonouredFields(Fields):
 
     def messages(self, name: str) -> list[Message]:
         messages = self.messages_in(self.items(name), name)
-        if name == "prompt" and (context := _as_context(messages)) != messages:
+        if name == "prompt" and (context := as_context(messages)) != messages:
             self.changes.append(_IN_PROMPT)
             return context
         return messages
+
+    def turns(self, name: str) -> list[Message] | None:
+        """Of a field that holds a message or several. None if it holds plain text."""
+        if self.holds_messages(name):
+            return self.messages(name)
+        found = parsed(self.values.get(name)) if self.all_text else self.values.get(name)
+        if not (isinstance(found, dict) and found.keys() & {"role", "from", self.names.get("role")}):
+            return None
+        self.read.add(name)
+        return self.messages_in([found], name)
 
     def messages_in(self, items: list[Any], name: str) -> list[Message]:
         items = [honoured(item, self.ignored, self.changes, self.names) for item in items]
@@ -59,6 +69,9 @@ class _HonouredFields(Fields):
         return list(map(_with_arguments, messages))
 
 
+Reader = Callable[[HonouredFields], list[Dialogue]]
+
+
 def meaning_of(
     values: Mapping[str, Any],
     names: Mapping[str, str],
@@ -66,18 +79,22 @@ def meaning_of(
     ignored: Collection[str] = (),
     all_text: bool = False,
     in_table: bool = False,
+    read: Reader | None = None,
 ) -> tuple[list[Dialogue], list[str]]:
     """A record's conversations, and the reasons it is counted under. Raises `Malformed` or `Dropped`."""
+    read = read or _conversations
     original = _untabled(values) if in_table else values
-    record = _HonouredFields(renamed(original, names), names, all_text, ignored=ignored)
-    conversations = _conversations(record)
+    record = HonouredFields(renamed(original, names), names, all_text, ignored=ignored)
+    conversations = read(record)
 
     changes = list(record.changes)
     for part in (record, *record.parts):
         unread = {name: value for name, value in part.values.items() if name not in {*part.read, *ignored}}
         check_record(unread, ignored)
         changes += _unused(unread, values, names)
-    if original != values and _lost_nulls(replace(record, values=renamed(values, names)), conversations):
+    if original != values and _lost_nulls(
+        replace(record, values=renamed(values, names)), conversations, read
+    ):
         changes.append(_RESTORED)
     return conversations, list(dict.fromkeys(changes))
 
@@ -93,9 +110,9 @@ def _unused(unread: Mapping[str, Any], values: Mapping[str, Any], names: Mapping
             yield unused(name, "a record", ())
 
 
-def _conversations(record: _HonouredFields) -> list[Dialogue]:
+def _conversations(record: HonouredFields) -> list[Dialogue]:
     """Of a preference pair, the chosen reply. What comes before it is context."""
-    sides = [record.values.get(name) for name in ("chosen", "rejected")]
+    sides = [record.values.get(name) for name in SIDES]
     if not any(map(is_text, sides)) and not all(map(_is_reply, sides)):
         return conversations_of(record)
 
@@ -104,7 +121,10 @@ def _conversations(record: _HonouredFields) -> list[Dialogue]:
     except ValueError:
         raise Dropped("a preference pair for several examples") from None
     except Malformed as error:
-        raise Malformed(f"{error}. Of a preference pair, map `chosen` to the reply, or to messages") from None
+        raise Malformed(
+            f"{error}. Of a preference pair, map `chosen` to the reply, or to messages; or, to train on both "
+            "sides, set data.kind=preference"
+        ) from None
     messages, chosen = conversation.messages, _chosen(record)
 
     if not chosen:
@@ -118,22 +138,18 @@ def _conversations(record: _HonouredFields) -> list[Dialogue]:
     record.read.add("rejected")
     if [message["content"] for message in chosen[: len(messages)]] == [m["content"] for m in messages]:
         chosen = chosen[len(messages) :]  # some files repeat the prompt on both sides
-    return [conversation.with_messages(_as_context(messages) + chosen)]
+    return [conversation.with_messages(as_context(messages) + chosen)]
 
 
-def _as_context(messages: list[Message]) -> list[Message]:
+def as_context(messages: list[Message]) -> list[Message]:
     return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
-def _chosen(record: _HonouredFields) -> list[Message]:
-    value = record.values.get("chosen")
-    found = parsed(value) if record.all_text else value
-    if record.holds_messages("chosen"):
-        return record.messages("chosen")
-    if isinstance(found, dict) and found.keys() & {"role", "from", record.names.get("role")}:
-        record.read.add("chosen")
-        return record.messages_in([found], "chosen")
-    return [{"role": "assistant", "content": record.text("chosen")}] if _is_reply(value) else []
+def _chosen(record: HonouredFields) -> list[Message]:
+    if (messages := record.turns("chosen")) is not None:
+        return messages
+    is_reply = _is_reply(record.values.get("chosen"))
+    return [{"role": "assistant", "content": record.text("chosen")}] if is_reply else []
 
 
 def _is_reply(value: Any) -> bool:
@@ -149,10 +165,10 @@ def _with_arguments(message: Message) -> Message:
     return message
 
 
-def _lost_nulls(filled: _HonouredFields, conversations: list[Dialogue]) -> bool:
+def _lost_nulls(filled: HonouredFields, conversations: list[Dialogue], read: Reader) -> bool:
     """A table cannot tell its own nulls from a record's, so their removal is counted where it shows."""
     try:
-        before = _conversations(replace(filled, changes=[], parts=[], read=set()))
+        before = read(replace(filled, changes=[], parts=[], read=set()))
     except (Malformed, Dropped):
         return False
     return [list(one.texts) for one in before] != [list(one.texts) for one in conversations]

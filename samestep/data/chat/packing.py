@@ -61,6 +61,8 @@ class PackedRows:
                 rows.input_ids[row, start:end] = ids
                 rows.targets[row, start : end - 1] = np.where(example.trained, ids, IGNORE)[1:]
                 rows.position_ids[row, start:end] = positions[: len(ids)]
+                if restart := example.restart:
+                    rows.position_ids[row, start + restart : end] -= restart
             rows.position_ids[row, end:] = positions[: self.seq_len - end]
             rows.lengths[row] = end
         return rows

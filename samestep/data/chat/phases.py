@@ -9,7 +9,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Self, cast
 
 import numpy as np
@@ -20,6 +20,7 @@ from samestep.data.chat.choice import choose_template
 from samestep.data.chat.conversation import Dialogue, Dropped
 from samestep.data.chat.encoding import Example, ExampleEncoder
 from samestep.data.chat.packing import PackedRows, windows
+from samestep.data.chat.pairs import encoder_for
 from samestep.data.chat.sources import Subset, packing_note, subsets_of
 from samestep.data.chat.template import Template
 from samestep.data.fingerprints import fingerprint_of
@@ -35,17 +36,17 @@ from samestep.errors import InputError
 class _DigestEncoder(ExampleEncoder):
     """Keeps the conversations that an encoder keeps, but gives a digest of each in place of its tokens."""
 
-    def __init__(self, template: Template, seq_len: int, *, train_on_prompts: bool) -> None:
-        super().__init__(template, seq_len, train_on_prompts=train_on_prompts)
-        self.fingerprint = fingerprint_of("tags", self.fingerprint)
+    def __init__(self, encoder: ExampleEncoder) -> None:
+        self._encoder, self.reader, self.as_released = encoder, encoder.reader, encoder.as_released
+        self.fingerprint = fingerprint_of("tags", encoder.fingerprint)
 
     def encode(self, conversations: Sequence[Dialogue]) -> list[Example | Dropped]:
-        outcomes = zip(conversations, super().encode(conversations), strict=True)
+        outcomes = zip(conversations, self._encoder.encode(conversations), strict=True)
         return [outcome if isinstance(outcome, Dropped) else _tag(given) for given, outcome in outcomes]
 
 
 def _tag(conversation: Dialogue) -> Example:
-    text = json.dumps([conversation.messages, conversation.tools], default=str)
+    text = json.dumps(list(vars(conversation).values()), default=str)
     ids = np.frombuffer(hashlib.sha256(text.encode()).digest(), "<u2", count=8).astype(np.uint32)
     return Example(ids, np.zeros(len(ids), bool), [])
 
@@ -139,9 +140,9 @@ class ChatPhases:
         ]
 
     def _open(self, key: str, name: str, source: Source, seq_len: int, notes: list[str]) -> ChatRows:
-        whole = replace(self._alone(source, ExampleEncoder, seq_len, notes), name=name)
-        tags = self._alone(source, _DigestEncoder, seq_len, [])
-        at_first = self._alone(source, _DigestEncoder, self._came_in_at.setdefault(key, seq_len), [])
+        whole = replace(self._alone(source, self._encoder(seq_len), notes), name=name)
+        tags = self._alone(source, self._tagger(seq_len), [])
+        at_first = self._alone(source, self._tagger(self._came_in_at.setdefault(key, seq_len)), [])
         trains = ~np.isin(_identities(tags), _identities(at_first)[at_first.stop :])
 
         if key not in (rows.key for rows in self.first):
@@ -157,23 +158,25 @@ class ChatPhases:
         return ChatRows(name, key, packed, self._finder(source, seq_len))
 
     def _finder(self, source: Source, seq_len: int) -> Callable[[], Ids]:
-        tags = partial(self._alone, source, _DigestEncoder, seq_len, [])
-        return cache(lambda: _identities(tags()))
+        return cache(lambda: _identities(self._alone(source, self._tagger(seq_len), [])))
 
-    def _alone(self, source: Source, kind: type[ExampleEncoder], seq_len: int, notes: list[str]) -> Subset:
+    def _alone(self, source: Source, encoder: ExampleEncoder, notes: list[str]) -> Subset:
         """One source's training examples. Those beyond its `stop` are the tail."""
         data = self._recipe.data
         keys = {"train": [source], "val": [], "val_fraction": 0 if data.val else data.val_fraction}
-        return subsets_of(data.model_copy(update=keys), self._encoder(kind, seq_len), notes)[0][0]
+        return subsets_of(data.model_copy(update=keys), encoder, notes)[0][0]
 
     @cached_property
     def _validation_tags(self) -> np.ndarray:
         data = self._recipe.data
-        held = subsets_of(data, self._encoder(_DigestEncoder, data.seq_len), [])[1]
+        held = subsets_of(data, self._tagger(data.seq_len), [])[1]
         return np.concatenate([np.empty(0, np.uint64), *(part.hashes for part in held)])
 
-    def _encoder(self, kind: type[ExampleEncoder], seq_len: int) -> ExampleEncoder:
-        return kind(self._template, seq_len, train_on_prompts=self._recipe.data.chat.train_on_prompts)
+    def _encoder(self, seq_len: int) -> ExampleEncoder:
+        return encoder_for(self._recipe.data, self._template, seq_len)
+
+    def _tagger(self, seq_len: int) -> ExampleEncoder:
+        return _DigestEncoder(self._encoder(seq_len))
 
     @cached_property
     def _template(self) -> Template:

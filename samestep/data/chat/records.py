@@ -103,7 +103,7 @@ class Records:
         with progress(f"tokenizing {self._source.path or self._source.hub}") as report:
             for file, label in enumerate(self._labels):
                 tally, before = Tally(), kept
-                for batch in _batches(self._conversations(file, tally, encoder.as_released)):
+                for batch in _batches(self._conversations(file, tally, encoder)):
                     conversations, places = zip(*batch, strict=True)
                     for outcome, place in zip(encoder.encode(conversations), places, strict=True):
                         if isinstance(outcome, Dropped):
@@ -120,7 +120,7 @@ class Records:
                     raise InputError(f"{label} yields no examples: {found}. Correct that, or leave it out.")
                 total.include(tally)
 
-    def _conversations(self, file: int, tally: Tally, as_released: bool) -> Iterator[_Located]:
+    def _conversations(self, file: int, tally: Tally, encoder: ExampleEncoder) -> Iterator[_Located]:
         label = self._labels[file]
 
         def place(where: str) -> Location:
@@ -147,7 +147,7 @@ class Records:
             if unseen:
                 unseen = set() if "instances" in record.fields else unseen - record.fields.keys()
             try:
-                conversations, changes = self._read(record, as_released)
+                conversations, changes = self._read(record, encoder)
             except Malformed as error:
                 malformed(MalformedRecord(record.where, str(error)))
             except Dropped as dropped:
@@ -166,13 +166,18 @@ class Records:
                 )
             )
 
-    def _read(self, record: Record, as_released: bool) -> tuple[list[Dialogue], list[str]]:
+    def _read(self, record: Record, encoder: ExampleEncoder) -> tuple[list[Dialogue], list[str]]:
         values = {name: value for name, value in record.fields.items() if name not in self._ignored}
-        if as_released:
+        if encoder.as_released:
             return conversations_in(values, self._names, all_text=record.all_text), []
         in_table = not record.all_text and bool(_IN_TABLE.search(record.where))
         return meaning_of(
-            values, self._names, ignored=self._ignored, all_text=record.all_text, in_table=in_table
+            values,
+            self._names,
+            ignored=self._ignored,
+            all_text=record.all_text,
+            in_table=in_table,
+            read=encoder.reader,
         )
 
 

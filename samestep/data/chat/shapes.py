@@ -12,6 +12,7 @@ from samestep.data.chat.conversation import (
     Message,
     as_json,
     fields_of,
+    is_filled,
     list_of,
     messages_of,
     paragraphs,
@@ -66,7 +67,7 @@ def _self_instruct(record: Fields) -> _MessageLists:
 
 
 def _alpaca(record: Fields) -> _MessageLists:
-    turns = [] if record.text("input").strip() else _belle_turns(record.text("instruction"))
+    turns = [] if record.text("input").strip() else transcript_turns(record.text("instruction"))
     if turns:
         return [[*turns, {"role": "assistant", "content": record.text("output")}]]
     return [_instructed(record, "output")]
@@ -84,9 +85,11 @@ SHAPES: dict[tuple[str, ...], Callable[[Fields], _MessageLists]] = {
     ("prompt", "response"): lambda record: [_prompted(record, "response")],
 }
 _OPTIONAL_FIELDS = ("input", "context", "history", "system", "tools", "functions")
+SIDES = ("chosen", "rejected")
 STANDARD_FIELDS = (
     *dict.fromkeys(name for marks in SHAPES for name in marks),
     *_OPTIONAL_FIELDS,
+    *SIDES,
     *MESSAGE_FIELDS,
 )
 
@@ -100,8 +103,23 @@ def conversations_in(
 
 def conversations_of(record: Fields) -> list[Dialogue]:
     """Whatever the record's shape. Raises `Malformed`."""
-    dialogues = SHAPES[_shape_of(record)](record)
+    return completed(record, SHAPES[_shape_of(record)](record))
 
+
+def prompt_of(record: Fields) -> list[Message]:
+    """What comes before the replies of a preference pair. Nothing, if no field holds it."""
+    readers: dict[str, Callable[[], list[Message]]] = {
+        "messages": lambda: record.messages("messages"),
+        "conversations": lambda: record.messages("conversations"),
+        "instruction": lambda: _instruction(record),
+        "prompt": lambda: _prompt(record),
+    }
+    filled = [name for name in readers if is_filled(record.values.get(name))]
+    return readers[max(filled, key=record.names.__contains__)]() if filled else []
+
+
+def completed(record: Fields, dialogues: _MessageLists) -> list[Dialogue]:
+    """With the record's tools and system prompt."""
     tools = [tool for name in ("tools", "functions") for tool in tools_of(record.items(name), name)]
     if (system := record.text("system")).strip():
         opening = {"role": "system", "content": system}
@@ -140,9 +158,13 @@ def _exchange(prompt: str, reply: str) -> list[Message]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
 
 
-def _instructed(record: Fields, reply: str) -> list[Message]:
+def _instruction(record: Fields) -> list[Message]:
     prompt = paragraphs(record.text("instruction"), record.text("input"), record.text("context"))
-    return _history(record) + _exchange(prompt, record.text(reply))
+    return [*_history(record), {"role": "user", "content": prompt}]
+
+
+def _instructed(record: Fields, reply: str) -> list[Message]:
+    return [*_instruction(record), {"role": "assistant", "content": record.text(reply)}]
 
 
 def _history(record: Fields) -> list[Message]:
@@ -153,19 +175,22 @@ def _history(record: Fields) -> list[Message]:
     return [message for pair in pairs for message in _exchange(*(text_of(text, "history") for text in pair))]
 
 
-def _prompted(record: Fields, reply: str) -> list[Message]:
+def _prompt(record: Fields) -> list[Message]:
     if record.holds_messages("prompt"):
         prompt = record.messages("prompt")
     else:
         text = paragraphs(record.text("prompt"), record.text("input"), record.text("context"))
         prompt = [{"role": "user", "content": text}]
+    return _history(record) + prompt
 
+
+def _prompted(record: Fields, reply: str) -> list[Message]:
     if record.holds_messages(reply):
-        return _history(record) + prompt + record.messages(reply)
-    return [*_history(record), *prompt, {"role": "assistant", "content": _unmarked(record.text(reply))}]
+        return _prompt(record) + record.messages(reply)
+    return [*_prompt(record), {"role": "assistant", "content": unmarked(record.text(reply))}]
 
 
-def _unmarked(completion: str) -> str:
+def unmarked(completion: str) -> str:
     """A completion without the end-of-text marker that it was written with."""
     marker = _END_OF_TEXT.search(completion)
     if marker is None or (marker[0].startswith("</s>") and "<s>" in completion):  # that one closes HTML's <s>
@@ -173,7 +198,7 @@ def _unmarked(completion: str) -> str:
     return completion[: marker.start()]
 
 
-def _belle_turns(instruction: str) -> list[Message]:
+def transcript_turns(instruction: str) -> list[Message]:
     """The turns of "Human: ... Assistant: ... Human: ... Assistant:", or none if it is no such transcript."""
     if not instruction.lstrip().startswith("Human:") or not instruction.rstrip().endswith("Assistant:"):
         return []

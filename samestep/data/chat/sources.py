@@ -11,6 +11,7 @@ from samestep.data.chat.cache import Examples
 from samestep.data.chat.choice import choose_template
 from samestep.data.chat.encoding import ExampleEncoder
 from samestep.data.chat.packing import Hashes, PackedRows, unseen, windows
+from samestep.data.chat.pairs import encoder_for
 from samestep.data.chat.records import Records
 from samestep.data.chat.released import ReleasedTemplate
 from samestep.data.fingerprints import fingerprint_of
@@ -46,8 +47,7 @@ def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     """Tokenize and pack a recipe's conversations, or find that done in the cache."""
     data = recipe.data
     tokenizer, template, notes = choose_template(tokenizer, data.chat.template, recipe.run_dir)
-    encoder = ExampleEncoder(template, data.seq_len, train_on_prompts=data.chat.train_on_prompts)
-    trained, held = subsets_of(data, encoder, notes)
+    trained, held = subsets_of(data, encoder_for(data, template, data.seq_len), notes)
 
     sources = [part.packed(data.seq_len) for part in trained]
     notes += [packing_note(rows, "to train on", data.seq_len) for rows in sources]
@@ -137,8 +137,9 @@ def _validation(part: Subset, trained: Sequence[Subset], seq_len: int, notes: li
 
 
 def packing_note(rows: PackedRows, use: str, seq_len: int) -> str:
+    noun = "pairs" if rows.examples[0].restart else "examples"
     return (
-        f"{rows.name}: {rows.example_count:,} examples {use}, in {len(rows):,} rows that are "
+        f"{rows.name}: {rows.example_count:,} {noun} {use}, in {len(rows):,} rows that are "
         f"{rows.token_count / (len(rows) * seq_len):.1%} full; {rows.trained_count:,} of "
         f"{rows.token_count:,} tokens are targets"
     )

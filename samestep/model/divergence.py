@@ -1,0 +1,59 @@
+"""The KL divergence from a teacher's distribution to a student's, a chunk of tokens at a time for both."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from samestep.model.head import FullLogits, Head, Sums
+
+# Far below what a sum in fp32 can feel, and above the denormal numbers on which a CPU crawls.
+_LEAST_LOGPROB = -50.0
+
+# From some of the tokens and the student's vocabulary, to the teacher's log-probabilities over that.
+Taught = Callable[[slice, int], Tensor]
+
+
+def taught_by(head: Head | FullLogits, states: Tensor, temperature: float) -> Taught:
+    """Heads of one vocabulary may be padded to other sizes. Rows that only the teacher has are left out."""
+    operands = head.operands() if isinstance(head, Head) else None
+
+    @torch.no_grad()
+    def logprobs(chunk: slice, vocabulary: int) -> Tensor:
+        logits = (
+            head.logits(states[chunk], *operands) if isinstance(head, Head) and operands else states[chunk]
+        )
+        return (logits[:, :vocabulary].float() / temperature).log_softmax(1).clamp_(min=_LEAST_LOGPROB)
+
+    return logprobs
+
+
+def divergence(
+    head: Head | FullLogits, states: Tensor, taught: Taught, temperature: float, scale: float
+) -> Tensor:
+    """Summed over the tokens, and times the temperature's square, which keeps the gradient's size."""
+    if isinstance(head, Head):
+        return head.fused(states, scale, partial(_add_up, head, states, taught, temperature, scale))
+
+    theirs = taught(slice(None), states.shape[1])
+    ours = (states.float() / temperature).log_softmax(1)[:, : theirs.shape[1]]
+    return (theirs.exp() * (theirs - ours)).sum() * temperature**2
+
+
+def _add_up(head: Head, hidden: Tensor, taught: Taught, temperature: float, scale: float, sums: Sums) -> None:
+    weight, bias = head.operands()
+    for chunk in head.chunks(len(hidden)):
+        inputs, theirs = hidden[chunk].to(head.dtype), taught(chunk, head.vocabulary)
+        logits = head.transform(functional.linear(inputs, weight, bias))
+        slope = head.transform.slope(logits)
+        logits[:, head.vocabulary :] = -torch.inf
+
+        logits = logits.div_(temperature).log_softmax(1)
+        shared, wanted = logits[:, : theirs.shape[1]], theirs.exp()
+        sums.loss.add_(theirs.sub_(shared).mul_(wanted).sum(), alpha=temperature**2)
+
+        logits.clamp_(min=_LEAST_LOGPROB).exp_()
+        shared.sub_(wanted)
+        sums.add(chunk, logits.mul_(slope * (scale * temperature)).to(head.dtype), inputs, weight)
