@@ -42,6 +42,8 @@ class Source(Section):
     """The Hub data set's split; `train` if unset."""
     revision: str | None = None
     """The Hub data set's branch, tag or commit."""
+    kind: Literal["text"] | None = None
+    """Among chat data: this source is plain text, of which every token is trained."""
     field: str | None = None
     """The field of each record that holds the text; `text` if unset."""
     fields: dict[str, str] = Field(default_factory=dict)

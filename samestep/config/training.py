@@ -150,7 +150,7 @@ class Loss(Section):
     """What training minimises. `val_loss` is always the cross-entropy."""
 
     name: Literal["lm", "dpo", "distill"] = "lm"
-    """The cross-entropy of the next token, direct preference optimization, or the divergence from a teacher."""
+    """The next token's cross-entropy, direct preference optimization, or the divergence from a teacher."""
     z_loss: Number = 0.0
     """`lm`: adds this times the mean square of the logits' logsumexp, which keeps them from drifting."""
     beta: Positive = 0.1

@@ -14,9 +14,11 @@ from samestep.data.corpus import open_corpus
 from samestep.data.cursors import Cursors, CursorStream, ResumableRows, resumed
 from samestep.data.fetch import fetch_missing
 from samestep.data.fingerprints import fingerprint_of
-from samestep.data.rows import Ids, Rows
+from samestep.data.mixed import apart, rows_per_epoch, together
+from samestep.data.rows import Ids, Rows, RowSource
 from samestep.data.sources import source_weights
 from samestep.data.stream import Corpus, Mix, RowStream
+from samestep.data.text.rows import TextRows
 from samestep.data.text.split import TextPhases
 from samestep.errors import InputError, prefixed
 
@@ -53,7 +55,8 @@ class Phase:
 
     @property
     def rows_per_epoch(self) -> int:
-        return sum(map(len, self.sources))
+        data = self.recipe.data
+        return rows_per_epoch(data, list(map(len, self.sources)), source_weights(data.train))
 
 
 class Phases:
@@ -178,10 +181,27 @@ def open_phases(recipe: Recipe) -> Phases:
 def _opener(recipe: Recipe, corpus: Corpus) -> _Opener:
     if recipe.data.kind == "text":
         return TextPhases(corpus.tokenizer, corpus.train.sources, corpus.val)
+    return _MixedPhases(recipe, corpus)
 
-    from samestep.data.chat.phases import ChatPhases
 
-    return ChatPhases(recipe, corpus.tokenizer, corpus.train.sources)
+class _MixedPhases:
+    """Conversations, and any plain text among them."""
+
+    def __init__(self, recipe: Recipe, corpus: Corpus) -> None:
+        from samestep.data.chat.phases import ChatPhases
+
+        def texts(sources: Sequence[RowSource]) -> list[RowSource]:
+            return [rows for rows in sources if isinstance(rows, TextRows)]
+
+        chats = [rows for rows in corpus.train.sources if not isinstance(rows, TextRows)]
+        self._chat = ChatPhases(apart(recipe)[0], corpus.tokenizer, chats)
+        self._text = TextPhases(corpus.tokenizer, texts(corpus.train.sources), texts(corpus.val))
+        self.first: Sequence[ResumableRows] = together(recipe.data, self._chat.first, self._text.first)
+
+    def later(self, recipe: Recipe) -> tuple[Sequence[ResumableRows], list[str]]:
+        chat, text = apart(recipe)
+        (chats, notes), (texts, more) = self._chat.later(chat), self._text.later(text)
+        return together(recipe.data, chats, texts), notes + more
 
 
 def _whole_epochs(recipe: Recipe, sources: Sequence[ResumableRows]) -> RowStream:

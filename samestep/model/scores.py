@@ -69,7 +69,7 @@ class Scores:
         return self._inputs.reference[: self._inputs.rows]
 
     def divergence(self, temperature: float = 1.0) -> Tensor:
-        """The KL divergence from `objective.teacher`, summed over the targets, times `temperature` squared."""
+        """The KL divergence from `objective.teacher`, summed over the targets, times `temperature` ** 2."""
         if self._teacher is None:
             raise InputError("objective: scores.divergence needs objective.teacher.")
         theirs = self._teacher(self._inputs)

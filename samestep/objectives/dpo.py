@@ -57,7 +57,7 @@ class Dpo(Objective):
 
 
 def _by_side(values: Tensor, batch: Batch) -> Tensor:
-    """From [rows, seq_len] to each example's sum: [chosen and rejected, rows, the most pairs there can be]."""
+    """From [rows, seq_len] to each example's sum: [chosen and rejected, rows, pairs and then zeros]."""
     rows, length = values.shape
     examples = (batch.position_ids == 0).cumsum(1) - 1
     sums = values.new_zeros(rows, length + length % 2).scatter_add(1, examples, values)

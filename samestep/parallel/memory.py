@@ -183,7 +183,7 @@ class MemoryModel:
         if not self.transform:
             return states + cast + tokens * vocabulary * (24 if self.teacher else 16)
         logits = min(tokens, chunk_tokens(launch.device_type, vocabulary)) * vocabulary
-        # These take more steps than the cross-entropy's, each in fp32: four with a teacher, else two or three.
+        # These hold more copies of a chunk than the cross-entropy does, each in fp32.
         if self.teacher or self.recipe.data.kind == "preference":
             return states + cast + logits * (size + (16 if self.teacher else 8))
         if launch.device_type == "cpu" and launch.precision == "fp32":

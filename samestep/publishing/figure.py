@@ -87,8 +87,9 @@ def draw(runs: Runs, x_key: str) -> Figure:
 def _panels(keys: Sequence[str]) -> list[Panel]:
     sources = {key: key.partition("/")[2] for key in keys if key.startswith("val_loss/")}
     hellaswag = {"hellaswag/acc_norm": "acc_norm", "hellaswag/harness_acc_norm": "harness_acc_norm"}
+    validation = "val_dpo_loss" if "val_dpo_loss" in keys else "val_loss"
     return [
-        Panel("Loss", {"loss": "training", "val_loss": "validation"}, is_loss=True),
+        Panel("Loss", {"loss": "training", validation: "validation"}, is_loss=True),
         Panel("Validation loss by source", sources, is_loss=True),
         Panel("HellaSwag accuracy", hellaswag),
         Panel("Learning rate", {"lr": ""}),

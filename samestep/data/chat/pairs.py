@@ -61,8 +61,8 @@ def pair_in(record: HonouredFields) -> list[Dialogue]:
     """Raises `Malformed` or `Dropped`."""
     if any(name not in record.values or isinstance(record.values[name], bool) for name in SIDES):
         raise Malformed(
-            f"its fields ({', '.join(record.values) or 'none'}) hold no chosen and rejected reply. If they have "
-            "other names, map them in the source, as in {path: FILE, fields: {chosen: good, rejected: bad}}"
+            f"its fields ({', '.join(record.values) or 'none'}) hold no chosen and rejected reply. If they "
+            "have other names, map them in the source, as in fields: {chosen: good, rejected: bad}"
         )
     prompt, turns = prompt_of(record), [record.turns(name) for name in SIDES]
     if not prompt and turns == [None, None]:

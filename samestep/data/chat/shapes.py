@@ -144,6 +144,7 @@ def _shape_of(record: Fields) -> tuple[str, ...]:
             f"its fields ({', '.join(record.values) or 'none'}) fit no known shape "
             f"({'; '.join(' + '.join(marks) for marks in SHAPES)}). If they have other names, map them "
             "in the source, as in {path: FILE, fields: {instruction: question, output: reply}}"
+            + (". If it is plain text, give the source `kind: text`" if "text" in record.values else "")
         )
 
     # Names that the recipe maps come first. A table that mixes shapes leaves the others' columns blank.

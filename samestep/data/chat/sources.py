@@ -15,9 +15,13 @@ from samestep.data.chat.pairs import encoder_for
 from samestep.data.chat.records import Records
 from samestep.data.chat.released import ReleasedTemplate
 from samestep.data.fingerprints import fingerprint_of
+from samestep.data.mixed import apart, together
 from samestep.data.remote import source_files
+from samestep.data.rows import RowSource
 from samestep.data.sources import document_splits, source_names, source_weights
 from samestep.data.stream import Corpus, RowStream
+from samestep.data.text.sources import find_sources
+from samestep.data.text.split import text_rows
 from samestep.data.tokenizers import Tokenizer
 from samestep.errors import InputError
 
@@ -45,19 +49,24 @@ class Subset:
 
 def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     """Tokenize and pack a recipe's conversations, or find that done in the cache."""
-    data = recipe.data
+    data, (chat, text) = recipe.data, apart(recipe)
+    documents = find_sources(text.data)
     tokenizer, template, notes = choose_template(tokenizer, data.chat.template, recipe.run_dir)
-    trained, held = subsets_of(data, encoder_for(data, template, data.seq_len), notes)
+    trained, held = subsets_of(chat.data, encoder_for(data, template, data.seq_len), notes)
 
     sources = [part.packed(data.seq_len) for part in trained]
     notes += [packing_note(rows, "to train on", data.seq_len) for rows in sources]
     val = [_validation(part, trained, data.seq_len, notes) for part in held]
 
-    stream = RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
-    notes += stream.notes
+    texts, held_texts, text_notes = text_rows(text.data, *documents, tokenizer)
+    mixed: list[RowSource] = together(data, sources, texts)
+    stream = RowStream(mixed, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
+    notes += text_notes + stream.notes
 
     stop_ids = tuple(template.tokenizer.convert_tokens_to_ids(template.stop_tokens))
-    return Corpus(tokenizer, stream, val, True, stop_ids, _fingerprint(tokenizer, stream), notes)
+    return Corpus(
+        tokenizer, stream, [*val, *held_texts], True, stop_ids, _fingerprint(tokenizer, stream), notes
+    )
 
 
 def fingerprint_as_released(recipe: Recipe, tokenizer: Tokenizer) -> str | None:

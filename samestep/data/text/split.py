@@ -31,22 +31,27 @@ def open_text(
 ) -> Corpus:
     """The training stream, the validation rows of each source, and notes for the user."""
     data = recipe.data
+    sources, held_out, notes = text_rows(data, train, val, tokenizer)
+    stream = RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
+    notes += stream.notes
+
+    stop_ids = () if tokenizer.separator is None else (tokenizer.separator,)
+    kind = "isolated text" if data.packed else "text"
+    fingerprint = fingerprint_of(kind, tokenizer.fingerprint, stream.fingerprint)
+    return Corpus(tokenizer, stream, held_out, data.packed, stop_ids, fingerprint, notes)
+
+
+def text_rows(
+    data: Data, train: Sequence[TextSource], val: Sequence[TextSource], tokenizer: Tokenizer
+) -> tuple[list[TextRows], list[TextRows], list[str]]:
+    """Those that train, those that validate, and notes."""
     notes = [note for source in [*train, *val] for note in source.notes]
 
     given = [_given_val(source.splits(tokenizer)) for source in val]
     trained, own = _divided(data, train, tokenizer, notes)
     held = given or own
     _require_apart(trained, held)
-
-    sources = _training_rows(data, trained, tokenizer)
-    stream = RowStream(sources, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
-    notes += stream.notes
-
-    held_out = [_rows(data, [part], tokenizer) for part in held]
-    stop_ids = () if tokenizer.separator is None else (tokenizer.separator,)
-    kind = "isolated text" if data.packed else "text"
-    fingerprint = fingerprint_of(kind, tokenizer.fingerprint, stream.fingerprint)
-    return Corpus(tokenizer, stream, held_out, data.packed, stop_ids, fingerprint, notes)
+    return _training_rows(data, trained, tokenizer), [_rows(data, [part], tokenizer) for part in held], notes
 
 
 class TextPhases:
@@ -120,7 +125,7 @@ def _given_val(splits: Splits) -> SourceTokens:
 
 def _training_rows(data: Data, parts: Sequence[SourceTokens], tokenizer: Tokenizer) -> list[TextRows]:
     # As one run, unweighted sources lose no tokens at their ends.
-    runs = [parts] if source_weights(data.train) is None else [[part] for part in parts]
+    runs = [parts] if parts and source_weights(data.train) is None else [[part] for part in parts]
     found = [_rows(data, run, tokenizer) for run in runs]
     for rows in found:
         if len(rows.tokens) <= data.seq_len:
@@ -128,7 +133,7 @@ def _training_rows(data: Data, parts: Sequence[SourceTokens], tokenizer: Tokeniz
                 f"data.train: {rows.name} has {len(rows.tokens):,} tokens to train on, and one row takes "
                 f"{data.seq_len + 1:,}. Add text, or lower data.seq_len."
             )
-    if data.isolate_documents:
+    if parts and data.isolate_documents:
         _require_separators(parts, tokenizer)
     return found
 
