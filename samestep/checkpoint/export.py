@@ -25,9 +25,11 @@ from samestep.errors import InputError
 from samestep.files import cache_folder, remove, replacing, require_vacant, user_path
 from samestep.model.anatomy import stored_tensors
 from samestep.model.pretrained import Pretrained
+from samestep.model.quantized import require_bitsandbytes
 from samestep.model.remote_code import causal_class, open_config
 from samestep.model.spec import ModelSpec
 from samestep.model.transformers_internals import is_native
+from samestep.model.tuning import Additions
 
 
 def export(
@@ -231,11 +233,14 @@ def _spec(checkpoint: Checkpoint, base: str | None, trusted: bool) -> ModelSpec:
     if not trusted and _ran_own_code(stock):  # a class of Transformers' with its type must not stand in
         raise InputError(f"{checkpoint.path} needs code of its own. {TO_TRUST}")
     config, code = open_config(str(stock), str(checkpoint.path), trust_remote_code=trusted)
-    alone = ModelSpec(recipe, config, None, code=code)
+    if recipe.tuning.quantize:
+        require_bitsandbytes()
+    additions = Additions.recorded(checkpoint.state, recipe.tuning)
+    alone = ModelSpec(recipe, config, None, code=code, additions=additions)
     all_trained = all(checkpoint.shape(name) is not None for name in stored_tensors(alone.build_stock()))
     if all_trained or not recipe.model.pretrained:
         return alone
-    return ModelSpec(recipe, config, _base_model(checkpoint, base, trusted), code=code)
+    return alone.changed(pretrained=_base_model(checkpoint, base, trusted))
 
 
 def _ran_own_code(stock: Path) -> bool:

@@ -13,11 +13,13 @@ from samestep.checkpoint.stock import published_name
 from samestep.checkpoint.tensor_files import save_tensors
 from samestep.data.model_folders import is_checkpoint, run_of
 from samestep.files import user_path, write_json
-from samestep.model.anatomy import blocks_of, owner_of, stored_tensors
+from samestep.model.adapter_files import WEIGHTS, file_keys
+from samestep.model.anatomy import blocks_of, expert_stacks, owner_of, stored_tensors
 from samestep.model.custom import is_custom
+from samestep.model.expert_adapters import stack_adapter_names, stack_change
 from samestep.model.spec import ModelSpec
+from samestep.model.token_rows import ROWS
 from samestep.model.transformers_internals import (
-    adapter_file_key,
     adapter_names,
     declared_ties,
     is_adapter,
@@ -56,22 +58,29 @@ def write_weights(checkpoints: Sequence[Checkpoint], spec: ModelSpec, out: Path)
 
 def write_adapter(checkpoints: Sequence[Checkpoint], spec: ModelSpec, out: Path) -> None:
     """As PEFT saves one. The mean of several is an adapter whose rank is the sum of theirs."""
-    config, count = lora_config(spec.build_stock(), spec.recipe.tuning), len(checkpoints)
+    stock, additions, keys = spec.build_stock(), spec.additions, file_keys(spec.meta_model)
+    config, count = lora_config(stock, spec.recipe.tuning, additions), len(checkpoints)
     config.r, config.lora_alpha = config.r * count, config.lora_alpha * count
     config.base_model_name_or_path = _base_name(spec)
     config.revision = spec.recipe.model.revision
     config.inference_mode = True
+    if additions.experts:  # PEFT refuses dropout beside these
+        config.target_parameters, config.lora_dropout = expert_stacks(stock), 0.0
+    if layers := [name.removesuffix(f".{ROWS}") for name in keys.values() if name.endswith(f".{ROWS}")]:
+        config.trainable_token_indices = dict.fromkeys(layers, list(additions.trained_tokens))  # noqa: RUF024
     config.save_pretrained(out)
 
     # PEFT expects each under all of its names, and those that had no gradient too.
-    first_names = {id(parameter): name for name, parameter in spec.meta_model.named_parameters()}
     tensors = {}
-    for name, parameter in spec.meta_model.named_parameters(remove_duplicate=False):
-        if is_adapter(own := first_names[id(parameter)]):
-            parts = [spec.initial(own) if c.shape(own) is None else c.weight(own) for c in checkpoints]
-            value = torch.cat(parts) if is_adapter_input(own) else torch.cat(parts, 1) / count
-            tensors[adapter_file_key(name)] = value
-    save_tensors(tensors, out / "adapter_model.safetensors")
+    for key, name in keys.items():
+        parts = [spec.initial(name) if c.shape(name) is None else c.weight(name) for c in checkpoints]
+        if is_adapter_input(name):  # each expert's rows stay together
+            tensors[key] = torch.cat([part.unflatten(0, (-1, additions.rank)) for part in parts], 1).flatten(
+                0, 1
+            )
+        else:
+            tensors[key] = torch.cat(parts, 1) / count if is_adapter(name) else _mean(iter(parts))
+    save_tensors(tensors, out / WEIGHTS)
 
 
 def _base_name(spec: ModelSpec) -> str | None:
@@ -89,12 +98,25 @@ def _merged(checkpoints: Sequence[Checkpoint], spec: ModelSpec, stock: PreTraine
     if any(name in checkpoint.buffers for checkpoint in checkpoints):
         return _mean(checkpoint.buffer(name, weight) for checkpoint in checkpoints)
 
-    down, up = adapter_names(name)
+    if name.endswith(".weight") and checkpoints[0].shape(rows := name.removesuffix("weight") + ROWS):
+        ids = torch.tensor(spec.additions.trained_tokens)
+        return weight.index_copy(0, ids, _mean(checkpoint.weight(rows) for checkpoint in checkpoints))
+
+    if packing := spec.packings.get(name):  # the adapters learnt to go with the rounded weight
+        weight = packing.rounded(weight).contiguous()
+    down, up = stack_adapter_names(name) if weight.ndim == 3 else adapter_names(name)
     if checkpoints[0].shape(down) is None:
         return weight
-    tuning = spec.recipe.tuning
-    change = _mean(c.weight(up) @ c.weight(down) for c in checkpoints) * (tuning.alpha / tuning.rank)
-    return weight + (change.T if isinstance(owner_of(stock, name), Conv1D) else change)
+
+    layer, scale = owner_of(stock, name), spec.additions.alpha / spec.additions.rank
+    if weight.ndim == 3:
+        return (
+            weight
+            + _mean(stack_change(layer, c.weight(down), c.weight(up), len(weight)) for c in checkpoints)
+            * scale
+        )
+    change = _mean(c.weight(up) @ c.weight(down) for c in checkpoints) * scale
+    return weight + (change.T if isinstance(layer, Conv1D) else change)
 
 
 def _mean(tensors: Iterator[Tensor]) -> Tensor:

@@ -201,9 +201,11 @@ class Checkpoint:
         entry = self.index["tensors"][name]
         file = entry["slices"][0]["file"]
 
-        def read(key: str, sliced: bool) -> Tensor:
+        def read(key: str, block: int) -> Tensor:
+            if block > 1:
+                return self._blocks(name, key, start // block, -(-(start + like.numel()) // block), block)
             return (
-                self.stretch(name, key, start, like) if sliced else self._read(file, f"{key}/{name}").clone()
+                self.stretch(name, key, start, like) if block else self._read(file, f"{key}/{name}").clone()
             )
 
         tree = entry.get("state") if self.index["format_version"] > 1 else self._state_in_format_1(name, file)
@@ -214,7 +216,7 @@ class Checkpoint:
         return self._unpacked(tree, lambda key, _: self._read(part_name(0), f"{key}/").clone(), device)
 
     def _unpacked(
-        self, tree: Any, read: Callable[[str, bool], Tensor], device: torch.device
+        self, tree: Any, read: Callable[[str, int], Tensor], device: torch.device
     ) -> dict[Any, Any]:
         try:
             return dict(unpack(tree, read, device))
@@ -243,6 +245,18 @@ class Checkpoint:
                         f"{self.path / stored['file']}: {key}/{name} is not as long as {INDEX} says."
                     )
                 yield first, flat[first - stored["start"] : last - stored["start"]]
+
+    def _blocks(self, name: str, key: str, first: int, end: int, size: int) -> Tensor:
+        """The rows for those blocks of `size` numbers. Slices that share a block have the same row for it."""
+        parts = []
+        for stored in self.index["tensors"][name]["slices"]:
+            own_first, own_end = stored["start"] // size, -(-(stored["start"] + stored["length"]) // size)
+            if first < (stop := min(own_end, end)):
+                parts.append(
+                    self._read(stored["file"], f"{key}/{name}")[first - own_first : stop - own_first]
+                )
+                first = stop
+        return torch.cat(parts)
 
     def _read(self, file: str, key: str) -> Tensor:
         with self._opened(file, key) as part:

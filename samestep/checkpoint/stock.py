@@ -93,8 +93,9 @@ def _generation_config(spec: ModelSpec, corpus: Corpus) -> GenerationConfig:
 
     # Rows of the head beyond the tokenizer stand for no text.
     beyond = range(corpus.tokenizer.vocab_size, spec.config.get_text_config().vocab_size)
-    if beyond:
-        settings.suppress_tokens = sorted({*(settings.suppress_tokens or []), *beyond})
+    suppressed = {*(settings.suppress_tokens or []), *beyond}
+    if beyond or suppressed.intersection(corpus.added_ids):
+        settings.suppress_tokens = sorted(suppressed.difference(corpus.added_ids)) or None
     return settings
 
 

@@ -36,6 +36,8 @@ class Model(Section):
     """From scratch: the `model_type` of a Transformers causal language model."""
     config: dict[str, Any] = Field(default_factory=dict)
     """That architecture's own keys, such as `n_layer`. They also override a pretrained model's."""
+    add_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMore] = Field(default_factory=list)
+    """New special tokens. In a pretrained model, their rows start at the mean of the others."""
     init: Init = Init()
 
 
@@ -123,8 +125,9 @@ class GroupRule(Section):
 class Optim(Section):
     """The optimizer."""
 
-    name: Literal["adamw", "muon"] = "adamw"
-    """The update rule: AdamW, or Muon for the blocks' matrices and AdamW for the rest."""
+    name: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
+    """The update rule: AdamW, the same with a byte for each number of its state, or Muon for the blocks'
+    matrices and AdamW for the rest."""
     lr: Number = 6e-4
     """The peak learning rate."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
@@ -213,8 +216,26 @@ class Tuning(Section):
     """`lora`: dropout on the adapters' input."""
     targets: Annotated[list[str], OneOrMore] = Field(default_factory=list)
     """`lora`: names of the modules to adapt, such as `q_proj`; every linear layer but the head if empty."""
+    experts: bool = False
+    """`lora`: also adapt each routed expert, where a layer holds them all as one tensor."""
+    train_tokens: Literal["auto"] | Annotated[list[str], OneOrMore] = "auto"
+    """`lora`: tokens whose rows of the embedding and the head train too. `auto` is `model.add_tokens`, and
+    the chat template's special tokens if the base model does not have that template."""
+    adapter: str | None = None
+    """`lora`: go on from this PEFT adapter's folder, or from a finished run's. It sets the rank, the alpha
+    and the targets."""
+    quantize: Literal["nf4", "int8"] | None = None
+    """`lora`: hold the blocks' frozen matrices in 4 or 8 bits. Needs the extra `quantize`."""
     frozen_precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """How frozen weights are held. `auto` follows `train.precision`."""
+
+    @model_validator(mode="after")
+    def _only_for_lora(self) -> Self:
+        given = self.model_dump(exclude_defaults=True)
+        keys = [key for key in ("experts", "train_tokens", "adapter", "quantize") if given.get(key)]
+        if keys and self.method != "lora":
+            raise ValueError(f"sets {keys[0]}, which is for the method lora, not {self.method}")
+        return self
 
 
 class Parallel(Section):

@@ -38,6 +38,7 @@ def refuse_urls(recipe: Recipe, *, maybe_stored: bool) -> None:
         ("tokenizer", recipe.tokenizer),
         ("model.pretrained", recipe.model.pretrained),
         ("objective.teacher", recipe.objective.teacher),
+        ("tuning.adapter", recipe.tuning.adapter),
         ("eval.hellaswag", recipe.eval.hellaswag),
         ("data.chat.template", "{" not in (recipe.data.chat.template or "") and recipe.data.chat.template),
     ]

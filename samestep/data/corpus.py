@@ -1,15 +1,18 @@
 """From a recipe to the rows of its run."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from samestep.config import Recipe
 from samestep.data.fetch import fetch_missing
+from samestep.data.model_folders import adapter_tokenizer
 from samestep.data.prepare.preparing import alphabet_of
 from samestep.data.stream import Corpus
 from samestep.data.text.sources import TextSource, find_sources
 from samestep.data.text.split import open_text
 from samestep.data.tokenizers import Tokenizer, chars_tokenizer, load_tokenizer
 from samestep.data.tokenizers.encoders import CharEncoder
+from samestep.data.tokenizers.stock import with_tokens
 from samestep.errors import InputError
 
 
@@ -24,22 +27,26 @@ def open_corpus(recipe: Recipe) -> Corpus:
     for source in [*recipe.data.train, *recipe.data.val]:
         fetch_missing(source)
 
-    if recipe.data.kind != "text":
-        from samestep.data.chat.sources import open_chat
+    train, val = find_sources(recipe.data) if recipe.data.kind == "text" else ([], [])
+    tokenizer, added = with_tokens(_tokenizer(recipe, [*train, *val]), recipe.model.add_tokens)
+    if recipe.data.kind == "text":
+        return replace(open_text(recipe, train, val, tokenizer), added_ids=added)
 
-        return open_chat(recipe, _tokenizer(recipe, []))
-    train, val = find_sources(recipe.data)
-    return open_text(recipe, train, val, _tokenizer(recipe, [*train, *val]))
+    from samestep.data.chat.sources import open_chat
+
+    return replace(open_chat(recipe, tokenizer), added_ids=added)
 
 
 def _tokenizer(recipe: Recipe, sources: Sequence[TextSource]) -> Tokenizer:
-    """The one the recipe names, else the pretrained model's, else the shards' own, else GPT-2's."""
+    """The one the recipe names, else its adapter's, the pretrained model's, the shards' own, or GPT-2's."""
     named, model = recipe.tokenizer, recipe.model
     if named is not None and named != "chars":
         return load_tokenizer(named, revision=model.revision if named == model.pretrained else None)
 
-    if model.pretrained:
-        inherited: Tokenizer | None = load_tokenizer(model.pretrained, revision=model.revision)
+    if recipe.tuning.adapter and (folder := adapter_tokenizer(recipe.tuning.adapter)):
+        inherited: Tokenizer | None = load_tokenizer(folder)
+    elif model.pretrained:
+        inherited = load_tokenizer(model.pretrained, revision=model.revision)
     else:
         inherited = next((own for source in sources if (own := source.own_tokenizer())), None)
     if named is None:

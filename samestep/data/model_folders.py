@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from samestep.errors import InputError
+from samestep.files import user_path
 
 
 def model_folder(folder: Path, key: str) -> Path:
@@ -42,3 +43,22 @@ def is_finished(run: Path) -> bool:
         )
     except (OSError, ValueError, KeyError, TypeError):
         return False
+
+
+def adapter_folder(name: str) -> Path:
+    """Of `tuning.adapter`: PEFT's own folder, or the one in a model or a finished run."""
+    place = user_path(name, "tuning.adapter")
+    for folder in (place, place / "adapter", *([place / "model" / "adapter"] if is_finished(place) else [])):
+        if (folder / "adapter_config.json").is_file():
+            return folder
+    raise InputError(
+        f"tuning.adapter: {name} holds no adapter_config.json. Name a PEFT adapter's folder, a finished LoRA "
+        "run, or what `samestep export` made of one."
+    )
+
+
+def adapter_tokenizer(name: str) -> Path | None:
+    """The folder of the tokenizer that an adapter was trained with, if that was saved in it or around it."""
+    folder = adapter_folder(name)
+    places = [folder, folder.parent] if folder.name == "adapter" else [folder]
+    return next((place for place in places if (place / "tokenizer.json").is_file()), None)

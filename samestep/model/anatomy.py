@@ -1,5 +1,6 @@
 """Finding the parts of a Transformers model, whatever its architecture calls them."""
 
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -56,6 +57,23 @@ def context_of(config: PreTrainedConfig) -> int | None:
     config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return limit if limit and limit > 0 else None
+
+
+def expert_stacks(model: nn.Module) -> list[str]:
+    """The parameters that stack a matrix for each expert. A convolution has three dimensions too."""
+    stacks = [name for name, parameter in model.named_parameters() if parameter.ndim == 3]
+    return [name for name in stacks if "Experts" in type(owner_of(model, name)).__name__]
+
+
+def mix_in(module: nn.Module, mixin: type) -> None:
+    """Put a class's methods before the module's own. Its parameters keep their names."""
+    if not isinstance(module, mixin):
+        module.__class__ = _mixed(mixin, type(module))
+
+
+@cache
+def _mixed(mixin: type, kind: type) -> type:
+    return type(kind.__name__, (mixin, kind), {})
 
 
 def has_experts(model: nn.Module) -> bool:

@@ -12,11 +12,14 @@ from samestep.errors import InputError
 from samestep.model.anatomy import aux_loss_weight, blocks_of
 from samestep.model.behaviour import streamline
 from samestep.model.compiling import compile_blocks, compile_head_step
+from samestep.model.expert_adapters import quantize_stack
 from samestep.model.head import eager_step
 from samestep.model.language_model import LanguageModel
 from samestep.model.meta import materialize
+from samestep.model.quantized import Packing, QuantizedLinear
 from samestep.model.routing import Routing
 from samestep.model.spec import ModelSpec
+from samestep.model.transformers_internals import without_adapters
 
 # Each has a plain form that gives the same step.
 FastPath = Literal["fused_optimizer", "fused_head", "flex_attention", "compiled_blocks", "cuda_graphs"]
@@ -59,6 +62,8 @@ class ModelBuilder:
         )
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
 
+        self._packings = self._quantize_layers()
+
         stored = spec.stored_buffers()
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             owner, _, own_name = name.rpartition(".")
@@ -88,6 +93,13 @@ class ModelBuilder:
                 if from_checkpoint
                 else self.spec.initial(self.name_of(parameter))
             )
+            self.fill(parameter, value, dtype)
+
+    def fill(self, parameter: nn.Parameter, value: Tensor, dtype: torch.dtype | None = None) -> None:
+        """With a value in its stock shape. Only this one matrix is ever held unquantized."""
+        if packing := self._packings.get(id(parameter)):
+            materialize(parameter, packing.pack(value.to(self.compute.device), self.compute.dtype))
+        else:
             materialize(parameter, value.to(self.compute.device, dtype or self.dtype_of(parameter)))
 
     def dtype_of(self, parameter: nn.Parameter) -> torch.dtype:
@@ -100,6 +112,18 @@ class ModelBuilder:
         for module in self.model.modules():
             if isinstance(module, nn.Embedding) and module.weight.dtype != torch.float32:
                 module.register_forward_hook(_as_fp32)
+
+    def _quantize_layers(self) -> dict[int, Packing]:
+        """Returns how to pack each parameter, by its id."""
+        known = {key: self.spec.packings.get(without_adapters(name)) for key, name in self._names.items()}
+        packings = {key: packing for key, packing in known.items() if packing}
+        for module in self.model.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if (packing := packings.get(id(parameter))) and len(packing.shape) > 2:
+                    quantize_stack(module, name, packing)
+                elif packing:
+                    module.__class__, module.packing = QuantizedLinear, packing
+        return packings
 
 
 def _as_fp32(module: nn.Module, inputs: object, output: Tensor) -> Tensor:

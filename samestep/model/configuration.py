@@ -3,6 +3,7 @@
 import copy
 import inspect
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,9 @@ def require_known_keys(recipe: Recipe, pretrained: Pretrained | None) -> None:
     _checked_keys(recipe.model.config, _base_config(recipe, pretrained))
 
 
-def model_config(recipe: Recipe, tokenizer: Tokenizer, pretrained: Pretrained | None) -> PreTrainedConfig:
+def model_config(
+    recipe: Recipe, tokenizer: Tokenizer, pretrained: Pretrained | None, added_tokens: Sequence[int] = ()
+) -> PreTrainedConfig:
     base = _base_config(recipe, pretrained)
     defaults = base.to_dict() if pretrained else _scratch_defaults(base, tokenizer, recipe.longest_seq_len)
 
@@ -47,9 +50,11 @@ def model_config(recipe: Recipe, tokenizer: Tokenizer, pretrained: Pretrained | 
 
     if "head_dim" in given and "head_dim" not in _fields(base):
         _require_head_dim(config, pretrained.code if pretrained else None)
-    config.dtype = torch.float32
+    config.dtype, text = torch.float32, config.get_text_config()
+    if pretrained and added_tokens:
+        text.vocab_size = max(text.vocab_size, max(added_tokens) + 1)
     with trusting_tokenizers(bool(pretrained and pretrained.trust_remote_code)):
-        _require_vocabulary(recipe, tokenizer, config.get_text_config().vocab_size)
+        _require_vocabulary(recipe, tokenizer, text.vocab_size)
     _require_context(config, recipe.longest_seq_len)
     return config
 

@@ -53,6 +53,19 @@ class Head:
     dtype: torch.dtype  # of the matmuls
     step: Step = eager_step  # or the same, compiled
     transform: Transform = PLAIN
+    # Where only some rows of a frozen weight train: those, and their tokens.
+    rows: Tensor | None = None
+    row_ids: Tensor | None = None
+
+    @property
+    def trained(self) -> Tensor:
+        return self.weight if self.rows is None else self.rows
+
+    def current_weight(self) -> Tensor:
+        """The rows that train are written into the frozen one, since a copy would be as large."""
+        if self.rows is not None:
+            self.weight.data[self.row_ids] = self.rows.detach().to(self.weight.dtype)
+        return self.weight
 
     @property
     def vocabulary(self) -> int:
@@ -68,11 +81,11 @@ class Head:
 
     def fused(self, hidden: Tensor, scale: float, add_up: Callable[["Sums"], None]) -> Tensor:
         """A loss whose gradient, times `scale`, `add_up` forms along with it."""
-        return _ChunkedLoss.apply(hidden, self.weight, self.bias, add_up, scale, self)
+        return _ChunkedLoss.apply(hidden, self.trained, self.bias, add_up, scale, self)
 
     def scores(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and the logsumexp of its logits."""
-        return _ChunkedScores.apply(hidden, self.weight, self.bias, targets, self)
+        return _ChunkedScores.apply(hidden, self.trained, self.bias, targets, self)
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Each token's fp32 loss, with no gradient."""
@@ -89,7 +102,7 @@ class Head:
 
     def operands(self) -> tuple[Tensor, Tensor | None]:
         """The weight and bias as the matmul takes them: in half precision, with padded rows."""
-        weight = self.weight.to(self.dtype)
+        weight = self.current_weight().to(self.dtype)
         bias = None if self.bias is None else self.bias.to(self.dtype)
         if self.dtype == torch.float32 or not (extra := _padded(len(weight)) - len(weight)):
             return weight, bias
@@ -126,20 +139,25 @@ class Sums(NamedTuple):
     d_hidden: Tensor
     d_weight: Tensor | None
     d_bias: Tensor | None
+    rows: Tensor | slice  # of the weight, those that `d_weight` is for
 
     @classmethod
     def of(cls, head: Head, hidden: Tensor, needed: tuple[bool, ...]) -> "Sums":
         zeros = partial(hidden.new_zeros, dtype=torch.float32)
-        d_weight = zeros(head.weight.shape) if needed[1] else None
-        return cls(
-            zeros(()), torch.empty_like(hidden), d_weight, zeros(len(head.weight)) if needed[2] else None
-        )
+        d_weight = zeros(head.trained.shape) if needed[1] else None
+        d_bias = zeros(len(head.weight)) if needed[2] else None
+        rows = slice(None) if head.row_ids is None else head.row_ids
+        return cls(zeros(()), torch.empty_like(hidden), d_weight, d_bias, rows)
+
+    @property
+    def gradients(self) -> tuple[Tensor | None, ...]:
+        return self.d_hidden, self.d_weight, self.d_bias
 
     def add(self, chunk: slice, d_logits: Tensor, inputs: Tensor, weight: Tensor) -> None:
         """`d_logits` and `weight` may be padded."""
         self.d_hidden[chunk] = d_logits @ weight
         if self.d_weight is not None:
-            self.d_weight.add_((d_logits.T @ inputs)[: len(self.d_weight)])
+            self.d_weight.add_((d_logits[:, self.rows].T @ inputs)[: len(self.d_weight)])
         if self.d_bias is not None:
             self.d_bias.add_(d_logits.sum(0, dtype=torch.float32)[: len(self.d_bias)])
 
@@ -158,7 +176,7 @@ class _ChunkedLoss(torch.autograd.Function):
         sums = Sums.of(head, hidden, ctx.needs_input_grad)
         with torch.autocast(hidden.device.type, enabled=False):
             add_up(sums)
-        ctx.gradients, ctx.scale = sums[1:], sums.loss.new_full((), scale)
+        ctx.gradients, ctx.scale = sums.gradients, sums.loss.new_full((), scale)
         return sums.loss
 
     @staticmethod
@@ -201,7 +219,7 @@ class _ChunkedScores(torch.autograd.Function):
             if head.transform != PLAIN:
                 d_logits.mul_(slope)
             sums.add(chunk, d_logits.to(head.dtype), inputs, weight)
-        return *sums[1:], None, None
+        return *sums.gradients, None, None
 
 
 def _anywhere(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: Sums) -> None:
@@ -221,7 +239,7 @@ def _anywhere(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: S
 def _on_cpu_in_fp32(head: Head, hidden: Tensor, targets: Tensor, scale: float, sums: Sums) -> None:
     """In one buffer, with as few passes over it as can be: the softmax is divided in the smaller factors."""
     vocabulary, chunks, transform = head.vocabulary, head.chunks(len(hidden)), head.transform
-    weight, cap = head.weight[:vocabulary], transform.cap
+    weight, cap = head.current_weight()[:vocabulary], transform.cap
     # A matmul is written nearly twice as fast when its rows are aligned.
     space = hidden.new_empty(len(hidden[chunks[0]]) if chunks else 0, _padded(vocabulary))[:, :vocabulary]
     unit = transform.scale / cap if cap else transform.scale * _LOG2_E  # exp2 is the faster
@@ -240,7 +258,7 @@ def _on_cpu_in_fp32(head: Head, hidden: Tensor, targets: Tensor, scale: float, s
         factor = scale * transform.scale / total
         sums.d_hidden[chunk] = (d_logits @ weight).mul_(factor)
         if sums.d_weight is not None:
-            sums.d_weight[:vocabulary].addmm_(d_logits.T, inputs * factor)
+            sums.d_weight[:vocabulary].addmm_(d_logits[:, sums.rows].T, inputs * factor)
         if sums.d_bias is not None:
             sums.d_bias[:vocabulary].addmv_(d_logits.T, factor[:, 0])
 

@@ -16,6 +16,7 @@ from samestep.model.head import FullLogits, Head, Step, eager_step
 from samestep.model.inputs import Inputs
 from samestep.model.routing import Routing
 from samestep.model.scores import Batch, Scores
+from samestep.model.token_rows import TokenHead
 from samestep.model.transform import Transform, head_as, tracing
 from samestep.model.unpacking import unpack
 
@@ -159,9 +160,10 @@ class LanguageModel(nn.Module):
         answers: list[Tensor] = []
 
         def in_place_of_head(states: Tensor) -> Tensor:
-            head = Head(layer.weight, layer.bias, self.dtype, self.head_step, transform)
+            rows = (layer.token_rows, layer.token_ids) if isinstance(layer, TokenHead) else ()
+            head = Head(layer.weight, layer.bias, self.dtype, self.head_step, transform, *rows)
             if want == "next_logits":
-                outputs = functional.linear(states[:, -1], layer.weight, layer.bias)
+                outputs = functional.linear(states[:, -1], head.current_weight(), layer.bias)
                 answers.append(transform(outputs[:, : head.vocabulary]))
             else:
                 held.append(parts[len(held)].select(states))

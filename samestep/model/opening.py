@@ -1,5 +1,6 @@
 """From a recipe to its model's spec, with all that can be refused before a weight is read."""
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,14 +9,19 @@ from transformers import AutoTokenizer, PreTrainedConfig
 from samestep.config import Recipe
 from samestep.config.training import Init
 from samestep.console import warn
+from samestep.data.stream import Corpus
 from samestep.data.tokenizers import Tokenizer
-from samestep.errors import InputError
+from samestep.errors import InputError, prefixed
+from samestep.model.adapter_files import SavedAdapter
+from samestep.model.choosing_tokens import trained_tokens
 from samestep.model.configuration import model_config, require_known_keys
 from samestep.model.custom import is_custom, warn_if_unloadable
 from samestep.model.pretrained import Pretrained
+from samestep.model.quantized import require_bitsandbytes
 from samestep.model.soundness import sees_later_tokens
 from samestep.model.spec import ModelSpec
 from samestep.model.transformers_internals import overrules_tokenizers
+from samestep.model.tuning import Additions
 
 
 def open_base(
@@ -33,13 +39,33 @@ def open_base(
             model.pretrained, model.revision, trust_remote_code=trust_remote_code, folder=folder
         )
     require_known_keys(recipe, base)
+    if recipe.tuning.quantize:
+        require_bitsandbytes()
     return base
 
 
-def open_spec(recipe: Recipe, base: Pretrained | None, tokenizer: Tokenizer) -> ModelSpec:
-    spec = ModelSpec(recipe, model_config(recipe, tokenizer, base), base)
+def open_spec(recipe: Recipe, base: Pretrained | None, corpus: Corpus) -> ModelSpec:
+    tuning, adapter, added = recipe.tuning, None, set(corpus.added_ids)
+    additions = Additions.of(tuning)
+    if tuning.adapter:
+        adapter = SavedAdapter(tuning.adapter)
+        adapter.require_base(base)
+        additions = adapter.additions(tuning)
+        rows = base.config().get_text_config().vocab_size if base else 0
+        added |= {token for token in additions.trained_tokens if token >= rows}
+
+    spec = ModelSpec(recipe, model_config(recipe, corpus.tokenizer, base, sorted(added)), base)
+    if tuning.method != "full":
+        tokens = trained_tokens(recipe, corpus, base, spec.build_stock())
+        additions = replace(additions, trained_tokens=sorted({*additions.trained_tokens, *tokens}))
+    spec = spec.changed(additions=replace(additions, added_tokens=sorted(added)), adapter=adapter)
+    if adapter:
+        with prefixed("tuning.adapter: it is not of this model"):
+            meta_model = spec.meta_model
+        adapter.require_fit(meta_model)
+
     _require_trainable(spec)
-    warn_if_overruled(tokenizer, spec.config)
+    warn_if_overruled(corpus.tokenizer, spec.config)
     _warn_of_dropped(spec)
     _warn_of_own_code(spec)
     return spec

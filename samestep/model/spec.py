@@ -1,22 +1,27 @@
 """A model that is not built yet: its shape, and where each of its weights will come from."""
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from samestep.config import Recipe
+from samestep.model.adapter_files import SavedAdapter, file_keys
 from samestep.model.anatomy import blocks_of, stored_tensors
 from samestep.model.behaviour import Behaviour, observe
 from samestep.model.meta import build_meta
 from samestep.model.pretrained import Pretrained
+from samestep.model.quantized import Packing
 from samestep.model.remote_code import RemoteCode
 from samestep.model.scratch import Scratch, drawing
 from samestep.model.stand_in import with_short_windows
+from samestep.model.token_rows import ROWS, vocabulary_tensors, with_added_rows
 from samestep.model.transformers_internals import is_adapter, without_adapters
-from samestep.model.tuning import apply_tuning, initial_adapter
+from samestep.model.tuning import Additions, apply_tuning, extend_tuning, initial_adapter, packings_of
 
 
 class ModelSpec:
@@ -29,11 +34,20 @@ class ModelSpec:
         pretrained: Pretrained | None,
         *,
         code: RemoteCode | None = None,
+        additions: Additions | None = None,
+        adapter: SavedAdapter | None = None,
     ) -> None:
         self.recipe = recipe
         self.config = config
         self.pretrained = pretrained
         self.code = code or (pretrained.code if pretrained and pretrained.trust_remote_code else None)
+        self.additions = additions or Additions.of(recipe.tuning)
+        self.adapter = adapter
+
+    def changed(self, **parts: Any) -> "ModelSpec":
+        """With other values for some of the constructor's arguments."""
+        names = "recipe", "config", "pretrained", "code", "additions", "adapter"
+        return ModelSpec(**{name: getattr(self, name) for name in names} | parts)
 
     @property
     def code_fingerprint(self) -> str | None:
@@ -63,6 +77,7 @@ class ModelSpec:
     def build(self) -> PreTrainedModel:
         """A new meta model with any adapters, in which only what trains requires a gradient."""
         model = self._tuned(self.build_stock())
+        extend_tuning(model, self.additions)  # not in the stand-in, whose large weights must stay hollow
         # Frozen, so that no weight decay moves them and no layout awaits them.
         for name in self.behaviour.idle:
             model.get_parameter(name).requires_grad_(False)
@@ -71,6 +86,12 @@ class ModelSpec:
     @cached_property
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(p.shape) for name, p in self.meta_model.named_parameters() if p.requires_grad}
+
+    @cached_property
+    def packings(self) -> dict[str, Packing]:
+        """Of the stock weights that are held quantized."""
+        kind = self.recipe.tuning.quantize
+        return packings_of(self.build_stock(), kind) if kind else {}
 
     def dropped(self) -> list[str]:
         """What `model.config` takes out of a pretrained model: a range of blocks, and other tensors."""
@@ -96,10 +117,15 @@ class ModelSpec:
 
     def initial(self, name: str) -> Tensor:
         """A tensor's value before any training: on the CPU, in fp32."""
+        tokens = self.additions.trained_tokens
         if is_adapter(name):
-            return initial_adapter(name, self.meta_model.get_parameter(name).shape, self.recipe.seed)
-        tensor = self._stock_weights(without_adapters(name))
-        return tensor.float() if tensor.is_floating_point() else tensor
+            fresh = initial_adapter(name, self.meta_model.get_parameter(name).shape, self.recipe.seed)
+        elif name.endswith(f".{ROWS}"):
+            fresh = self.initial(f"{name.removesuffix(ROWS)}weight")[list(tokens)]
+        else:
+            tensor = self._stock_weights(without_adapters(name))
+            return tensor.float() if tensor.is_floating_point() else tensor
+        return self.adapter.over(fresh, name, self._file_keys[name], tokens) if self.adapter else fresh
 
     def stored_buffers(self) -> dict[str, Tensor]:
         """The buffers that belong in the model's file. Training does not change them."""
@@ -108,12 +134,25 @@ class ModelSpec:
 
     def _tuned(self, meta_model: PreTrainedModel) -> PreTrainedModel:
         with torch.random.fork_rng(devices=[]):
-            apply_tuning(meta_model, self.recipe.tuning)
+            apply_tuning(meta_model, self.recipe.tuning, self.additions)
         return meta_model
 
     @cached_property
     def _stock_weights(self) -> Callable[[str], Tensor]:
         if not self.pretrained:
             return Scratch(self.build_stock(), self.recipe.model.init, self.recipe.seed).read
-        readers = self.pretrained.readers(self.build_stock())
-        return lambda name: readers[name]()
+        if not (added := self.additions.added_tokens):
+            readers = self.pretrained.readers(self.build_stock())
+            return lambda name: readers[name]()
+
+        config, size = copy.deepcopy(self.config), self.config.get_text_config().vocab_size
+        config.get_text_config().vocab_size = self.pretrained.config().get_text_config().vocab_size
+        published = build_meta(config, self.code)
+        readers, tables = self.pretrained.readers(published), vocabulary_tensors(published)
+        return lambda name: (
+            with_added_rows(readers[name]().float(), size, added) if name in tables else readers[name]()
+        )
+
+    @cached_property
+    def _file_keys(self) -> dict[str, str]:
+        return {name: key for key, name in file_keys(self.meta_model).items()}

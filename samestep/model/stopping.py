@@ -8,6 +8,7 @@ from torch import Tensor
 from samestep.console import is_main_process, warn
 from samestep.data.tokenizers import Tokenizer
 from samestep.model.spec import ModelSpec
+from samestep.model.token_rows import ROWS
 
 # Rows that never trained lie closer together than this share of a usual row's distance from the mean.
 _ALIKE = 0.1
@@ -18,7 +19,8 @@ def warn_if_cannot_stop(spec: ModelSpec, tokenizer: Tokenizer, stop_ids: Sequenc
     head = spec.meta_model.get_output_embeddings()
     if not (is_main_process() and spec.pretrained) or head is None:
         return
-    if any(parameter.requires_grad for parameter in head.parameters()):
+    stop_ids = [token for token in stop_ids if token not in spec.additions.trained_tokens]
+    if not stop_ids or any(p.requires_grad for name, p in head.named_parameters() if name != ROWS):
         return
 
     name = next(name for name, found in spec.meta_model.named_parameters() if found is head.weight)
@@ -29,8 +31,8 @@ def warn_if_cannot_stop(spec: ModelSpec, tokenizer: Tokenizer, stop_ids: Sequenc
             warn(
                 f"tuning.method: {spec.recipe.tuning.method} freezes the head, which cannot "
                 f"tell the stop token {tokenizer.decode([token])} from {twins:,} more that this model never "
-                "learnt, so its replies may never stop. Set data.chat.template=plain, whose replies end with "
-                "the end-of-text token; or tuning.method=full; or start from an instruction-tuned model."
+                "learnt, so its replies may never stop. In a new run, name that token in tuning.train_tokens, "
+                "under lora; or set tuning.method=full; or start from an instruction-tuned model."
             )
 
 

@@ -18,6 +18,20 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+@contextmanager
+def shadowing(module: nn.Module, **values: Any) -> Iterator[None]:
+    """The module's own code finds these under those names. Its parameters stay registered, for the layout."""
+    own = vars(module)  # which Python reads before `nn.Module` looks among the parameters
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del own[name]
+        own.update(before)
+
+
 def drop_child(modules: nn.ModuleList, index: int) -> None:
     """Unlike `del modules[index]`, this keeps the others' names."""
     del modules._modules[str(index)]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from samestep.model.anatomy import has_z_loss
+from samestep.model.token_rows import TokenHead
 from samestep.model.torch_internals import TorchDispatchMode
 
 
@@ -98,7 +99,7 @@ def _among(operand: Any, tensors: list[Tensor]) -> bool:
 
 
 def may_chunk(model: PreTrainedModel) -> bool:
-    return type(model.get_output_embeddings()) is nn.Linear and not has_z_loss(model.config)
+    return type(model.get_output_embeddings()) in (nn.Linear, TokenHead) and not has_z_loss(model.config)
 
 
 @contextmanager

@@ -29,6 +29,7 @@ __all__ = [
 
 REMOTE_CODE_CACHE = Path(HF_MODULES_CACHE)
 INITIALISING = "initialize_weights"  # the method from which `post_init` applies a model's rules
+_IN_ADAPTER_FILE = "base_model.model."
 
 
 def is_native(kind: type) -> bool:
@@ -121,16 +122,34 @@ def adapter_names(name: str) -> tuple[str, str]:
 
 
 def is_adapter(name: str) -> bool:
-    return is_adapter_input(name) or ".lora_B." in name
+    return is_adapter_input(name) or ".lora_B" in name
 
 
 def is_adapter_input(name: str) -> bool:
     """Whether it is the matrix that comes first, [rank, inputs]."""
-    return ".lora_A." in name
+    return ".lora_A" in name
 
 
 def adapter_file_key(name: str) -> str:
-    return f"base_model.model.{name.replace('.default.', '.')}"
+    return f"{_IN_ADAPTER_FILE}{name.replace('.default.', '.')}"
+
+
+def stack_file_keys(place: str, later_stacks: int) -> tuple[str, ...]:
+    """PEFT wraps the experts' module at `place` once for each stack, the first one innermost."""
+    return tuple(
+        f"{_IN_ADAPTER_FILE}{place}{'.base_layer' * later_stacks}.lora_{side}.weight" for side in "AB"
+    )
+
+
+def rows_file_key(layer: str) -> str:
+    """Despite its name, it holds the rows themselves."""
+    return f"{_IN_ADAPTER_FILE}{layer}.token_adapter.trainable_tokens_delta"
+
+
+def adapted_module(key: str) -> str | None:
+    """The one whose first adapter matrix has this key in an adapter's file."""
+    name = key.removeprefix(_IN_ADAPTER_FILE).replace(".base_layer", "")
+    return name.removesuffix(".lora_A.weight") if name.endswith(".lora_A.weight") else None
 
 
 def share_adapters(model: nn.Module) -> None:

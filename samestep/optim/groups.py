@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from samestep.config.training import GroupRule, Optim
 from samestep.errors import InputError
-from samestep.model.anatomy import LINEAR, blocks_of, owner_of
+from samestep.model.anatomy import LINEAR, blocks_of, expert_stacks, owner_of
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,8 @@ def parameter_groups(meta_model: PreTrainedModel, optim: Optim, *, muon: bool) -
 
 
 def fused_experts(meta_model: PreTrainedModel) -> list[str]:
-    """The trained parameters that stack a matrix for each expert. A convolution has three dimensions too."""
-    stacks = [name for name, p in meta_model.named_parameters() if p.requires_grad and p.ndim == 3]
-    return [name for name in stacks if "Experts" in type(owner_of(meta_model, name)).__name__]
+    """Those that train."""
+    return [name for name in expert_stacks(meta_model) if meta_model.get_parameter(name).requires_grad]
 
 
 def _width_factors(meta_model: PreTrainedModel, base_width: int, trained: list[str]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The update rule of a run: the recipe's, or the caller's own."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,6 +15,7 @@ from samestep.console import warn
 from samestep.errors import InputError
 from samestep.model.building import Compute
 from samestep.model.spec import ModelSpec
+from samestep.optim import adamw_8bit
 from samestep.optim.adamw import adamw
 from samestep.optim.groups import Group, fused_experts, parameter_groups
 from samestep.optim.muon import Muon, Sharing
@@ -65,6 +67,10 @@ def choose_rule(
     meta_model: PreTrainedModel, optim: Optim, own: OptimizerFactory | None, device: torch.device
 ) -> UpdateRule:
     groups = parameter_groups(meta_model, optim, muon=own is None and optim.name == "muon")
+    if own is None and optim.name == "adamw_8bit":
+        if optim.implementation == "deepspeed":
+            raise InputError("optim.implementation: adamw_8bit runs on torch's kernels. Set it to auto.")
+        groups = [replace(group, moments=adamw_8bit.MOMENTS) for group in groups]
     if own is None:
         return UpdateRule(optim.name, groups)
 
@@ -85,4 +91,16 @@ def _muon(
     return partial(Muon, spec=spec, compute=compute, matrices=held, sharing=sharing)
 
 
-_BUILT_IN: dict[str, Callable[..., OptimizerFactory]] = {"adamw": _adamw, "muon": _muon}
+def _adamw_8bit(
+    spec: ModelSpec, compute: Compute, groups: list[Group], pieces: Sequence[Piece], sharing: Sharing
+) -> OptimizerFactory:
+    sizes = {name: math.prod(shape) for name, shape in spec.trained_shapes.items()}
+    settings = {"optim": spec.recipe.optim, "sizes": sizes, "device": compute.device}
+    return partial(adamw_8bit.AdamW8bit, pieces=pieces, sharing=sharing, **settings)
+
+
+_BUILT_IN: dict[str, Callable[..., OptimizerFactory]] = {
+    "adamw": _adamw,
+    "adamw_8bit": _adamw_8bit,
+    "muon": _muon,
+}

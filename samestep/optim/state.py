@@ -5,6 +5,7 @@ A number, string or null stands for itself. Anything else is an object whose fir
     {"dict": [[KEY, VALUE], ...]}, {"list": [...]}, {"tuple": [...]}, {"deque": [...], "maxlen": N}
     {"scalar": 3.0, "dtype": "float32"}   a tensor of one number, nested as deep as it has dimensions
     {"sliced": "exp_avg"}                 a tensor with the parameter's shape, which is cut as that is
+    {"blocks": "scales", "size": 256}     a row for each block of that many numbers that the slice touches
     {"whole": "row_var"}                  any other tensor
 """
 
@@ -20,6 +21,14 @@ from torch import Tensor, nn
 
 class Unpackable(TypeError):
     """The message names the value."""
+
+
+@dataclass(frozen=True)
+class PerBlock:
+    """Blocks are counted from the start of the whole flattened parameter, so two slices may share one."""
+
+    values: Tensor
+    size: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,9 @@ def pack(state: Any, like: Tensor | None = None, counters: Collection[str] = ())
                 return value.item()
             case None | bool() | int() | float() | str():
                 return value
+            case PerBlock():
+                tensors[key] = value.values
+                return {"blocks": key, "size": value.size}
             case dict():
                 return {"dict": [[tree_of(k, path), tree_of(v, (*path, k))] for k, v in value.items()]}
             case list() | tuple() | deque():
@@ -61,8 +73,8 @@ def pack(state: Any, like: Tensor | None = None, counters: Collection[str] = ())
     return Packed(tree_of(state, ()), tensors, frozenset(scalars))
 
 
-def unpack(tree: Any, read: Callable[[str, bool], Tensor], device: torch.device, key: Any = None) -> Any:
-    """`read` gives a tensor from its key, and whether it is sliced."""
+def unpack(tree: Any, read: Callable[[str, int], Tensor], device: torch.device, key: Any = None) -> Any:
+    """`read` gives a tensor from its key, and the numbers that each of its own is for: 0 if it is whole."""
     match tree:
         case {"dict": items}:
             return {unpack(k, read, device): unpack(v, read, device, k) for k, v in items}
@@ -75,6 +87,8 @@ def unpack(tree: Any, read: Callable[[str, bool], Tensor], device: torch.device,
         case {"scalar": value, "dtype": dtype}:  # torch leaves its count of steps on the host
             place = "cpu" if str(key).endswith("step") else device
             return torch.tensor(value, dtype=getattr(torch, dtype), device=place)
+        case {"blocks": name, "size": int(size)} if size > 1:
+            return PerBlock(read(name, size).to(device), size)
         case {"sliced": name} | {"whole": name}:
             return read(name, "sliced" in tree).to(device)
     return tree

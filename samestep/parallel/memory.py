@@ -1,8 +1,10 @@
 """Estimating a device's memory, and choosing a micro-batch that fits it."""
 
+import math
 import os
 import resource
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +15,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from samestep.config import Recipe
-from samestep.model.anatomy import LINEAR, blocks_of, count_parameters, count_trained
+from samestep.model.anatomy import LINEAR, blocks_of, count_parameters, count_trained, expert_stacks
 from samestep.model.building import Compute
 from samestep.model.head import chunk_tokens
+from samestep.model.quantized import Packing
 from samestep.model.spec import ModelSpec
 from samestep.model.transform import Transform
 from samestep.model.transformers_internals import is_adapter
@@ -63,6 +66,7 @@ class MemoryModel:
     compute: Compute
     transform: Transform | None  # of the head's output; None for full logits
     teacher: ModelSpec | None = None
+    packings: Collection[Packing] = ()  # of the weights that are quantized
 
     @property
     def _compiled(self) -> bool:
@@ -97,7 +101,10 @@ class MemoryModel:
 
     def _on_device(self, shares: Shares, tokens: int) -> Memory:
         trained, moments = count_trained(self.model), self.rule.moments(self.model)
-        frozen = count_parameters(self.model) - trained
+        frozen: float = count_parameters(self.model) - trained
+        frozen -= sum(
+            math.prod(p.shape) - p.bytes / self.compute.frozen_dtype.itemsize for p in self.packings
+        )
 
         copies = shares.gathered + self._cast_bytes(shares)
         weights = trained * shares.weights + frozen * shares.frozen + copies
@@ -127,7 +134,7 @@ class MemoryModel:
         ends = [embedding] * shares.embeds + [head] * shares.has_head
         gradient = 4 * max((end.numel() for end in ends if end.requires_grad), default=0)
         in_head = gradient + (self._head_bytes(shares, tokens) if shares.has_head else 0)
-        in_block = tokens * working + shares.reducing
+        in_block = tokens * working + shares.reducing + self._expanded_bytes()
 
         if self.launch.device_type == "cpu":  # a heap is left with holes, and does not give them back
             return kept + in_head + in_block
@@ -136,6 +143,15 @@ class MemoryModel:
             kept = max(kept - count_trained(self.model) * shares.gradients, 0)
         waiting = gradient if head is embedding else 0  # the head's part of it, for the embedding's
         return kept + max(in_head, in_block + waiting)
+
+    def _expanded_bytes(self) -> int:
+        """A quantized matrix while it computes; or a layer's experts, with any adapters' change and gradient."""
+        largest = max((math.prod(packing.shape) for packing in self.packings), default=0)
+        blocks, is_adapted = blocks_of(self.model)[1], self.recipe.tuning.experts
+        if blocks and (is_adapted or self.packings):
+            stacks = sum(blocks[-1].get_parameter(name).numel() for name in expert_stacks(blocks[-1]))
+            largest = max(largest, stacks * (3 if is_adapted else 1))
+        return largest * self.launch.dtype.itemsize
 
     def _blocks(self, shares: Shares) -> list[nn.Module]:
         return list(blocks_of(self.model)[1])[shares.blocks]

@@ -8,6 +8,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from samestep.model.building import ModelBuilder
 from samestep.model.inputs import Inputs
 from samestep.model.language_model import LanguageModel, StepLoss, Want
+from samestep.model.token_rows import trained_table
 from samestep.optim.gradients import gradient_of
 from samestep.optim.muon import Sharing
 from samestep.optim.optimizer import Piece
@@ -27,7 +28,7 @@ class Pipeline(Layout):
         recipe = builder.spec.recipe
         self._config, self._kind = model.config, _SCHEDULES[recipe.parallel.pipeline_schedule]
 
-        embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        embedding, head = map(trained_table, (model.get_input_embeddings(), model.get_output_embeddings()))
         tied = embedding is head and head.requires_grad
         self._tied = head if tied and (self._first or self._last) else None
 

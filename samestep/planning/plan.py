@@ -20,6 +20,7 @@ from samestep.model.anatomy import count_parameters, count_trained, stored_tenso
 from samestep.objectives.base import Objective
 from samestep.optim.optimizer import OptimizerFactory
 from samestep.parallel.memory import GIB, capacity_of
+from samestep.planning.fitting import overrides_to_fit
 from samestep.planning.hardware import fake_launch
 from samestep.publishing.cadence import FREE_BYTES, is_foreseeable, storage, warn_if_unmet
 from samestep.training.identity import changes_since, require_own_repository
@@ -50,6 +51,8 @@ class Plan:
     hub: dict[str, int] = field(default_factory=dict)
     # Each one's start, steps, tokens, sizes, memory and passes over each source. `memory` is the largest's.
     phases: list[dict[str, Any]] = field(default_factory=list)
+    # If it does not fit: the overrides with which it would, if any do on these devices.
+    to_fit: list[str] = field(default_factory=list)
 
     @property
     def fits(self) -> bool:
@@ -61,9 +64,9 @@ class Plan:
         return self.hub.get("peak", 0) <= FREE_BYTES
 
     def __str__(self) -> str:
-        verdict = (
-            "fits" if self.fits else "does not fit: shard the model, or set train.activation_checkpointing"
-        )
+        advice = "shard the model over more devices, or shorten data.seq_len"
+        advice = f"it would with {' '.join(self.to_fit)}" if self.to_fit else advice
+        verdict = "fits" if self.fits else f"does not fit: {advice}"
         memory = f"{_sizes(self.memory)}\nof {_size(self.device_memory)} on each device, so it {verdict}"
         for number, phase in enumerate(self.phases if len(self.phases) > 1 else [], start=1):
             size, at_once = _size(phase["memory"]["total"]), counted(phase["micro_batch_size"], "row")
@@ -112,6 +115,7 @@ def plan(
         capacity = capacity_of(torch.device(launch.device_type)) // sharers
 
     phases = [_phase(job, phase, capacity) for phase in job.phases]
+    memory = max((phase["memory"] for phase in phases), key=lambda memory: memory["total"])
     batching = job.memory_model().fitting_batching(capacity)
     return Plan(
         steps=job.steps,
@@ -121,12 +125,13 @@ def plan(
         layout=launch.name,
         processes=launch.processes,
         micro_batch_size=batching.rows,
-        memory=max((phase["memory"] for phase in phases), key=lambda memory: memory["total"]),
+        memory=memory,
         device_memory=capacity,
         disk=_disk(job),
         summary=summarise(job, batching, job.fast_paths),
         hub=_hub(job) if chosen.hub.repo_id else {},
         phases=phases,
+        to_fit=[] if memory["total"] <= capacity else overrides_to_fit(job, capacity),
     )
 
 

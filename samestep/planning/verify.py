@@ -18,7 +18,6 @@ from samestep.model.anatomy import aux_loss_weight
 from samestep.model.configuration import without_dropout
 from samestep.model.device_memory import release_memory
 from samestep.model.inputs import Inputs
-from samestep.model.spec import ModelSpec
 from samestep.objectives.base import Objective
 from samestep.optim.optimizer import OptimizerFactory
 from samestep.optim.schedule import rate_factors
@@ -176,7 +175,7 @@ def _deterministic(job: Job) -> Job:
     config.update(
         without_dropout(config) | ({"router_aux_loss_coef": 0.0} if aux_loss_weight(config) else {})
     )
-    return replace(job, spec=ModelSpec(job.recipe, config, job.spec.pretrained))
+    return replace(job, spec=job.spec.changed(config=config))
 
 
 def _references(job: Job, world: World, rows: int, steps: int) -> list[list[list[float]]]:
@@ -195,7 +194,7 @@ def _alone(job: Job, precision: str, rows: int, device: torch.device) -> tuple[J
         {"tuning.frozen_precision": "fp32"} if precision == "fp32" else {}
     )
     recipe, launch = load_recipe(job.recipe, keys), Launch("single", 1, job.launch.device_type, precision)
-    spec = ModelSpec(recipe, job.spec.config, job.spec.pretrained)
+    spec = job.spec.changed(recipe=recipe)
 
     alone = replace(job, recipe=recipe, launch=launch, spec=spec, fast_paths=FastPaths())
     fitting = alone.memory_model().fitting_batching(capacity_of(device))

@@ -56,7 +56,7 @@ def without_folders(text: str, paths: list[str]) -> str:
 
 
 def local_paths(recipe: Recipe, run: RunFolder) -> list[str]:
-    models = recipe.tokenizer, recipe.model.pretrained, recipe.objective.teacher
+    models = recipe.tokenizer, recipe.model.pretrained, recipe.objective.teacher, recipe.tuning.adapter
     names = [name for name in models if name and not is_hub_id(name, run)]
     phases = [phase.data for phase in recipe.by_phase().values()]
     sources = [source.path for data in phases for source in (*data.train, *data.val) if source.path]
@@ -90,6 +90,7 @@ def public_recipe(recipe: Recipe, run: RunFolder) -> dict[str, Any]:
         if key in section:
             section[key] = public_name(section[key], run)
     for section, key in [
+        (tree["tuning"], "adapter"),
         (tree["eval"], "hellaswag"),
         (tree["eval"], "task_folder"),
         (tree.get("fork", {}), "run"),

@@ -24,6 +24,7 @@ def require_same_everywhere(job: Job, world: World) -> None:
         "data.train": identity["data"],
         "phases": identity["phases"],
         "model.pretrained": (identity["base_model"] or {}).get("fingerprint"),
+        "tuning.adapter": identity.get("adapter"),
         "objective.teacher": identity.get("teacher"),
         "model.config": identity["model_config"],
         "model.init": recipe.model.init.model_dump(),

@@ -89,7 +89,7 @@ def choose_fast_paths(spec: ModelSpec, launch: Launch, rule: UpdateRule, tokens:
     on_cuda, settings = launch.device_type == "cuda", spec.recipe.train
     compiled = _repays_compiling(spec, launch, tokens) if settings.compile == "auto" else settings.compile
     wanted: dict[FastPath, bool] = {
-        "fused_optimizer": rule.own is None,
+        "fused_optimizer": rule.own is None and rule.name != "adamw_8bit",
         "fused_head": on_cuda or (compiled and launch.precision != "fp32"),
         "flex_attention": on_cuda
         and spec.recipe.data.packed

@@ -26,8 +26,9 @@ FIXED = (
     "optim.name",
     "tuning",
     "model.init",
+    "model.add_tokens",
 )
-FREE = ("tuning.frozen_precision", "optim.implementation", "objective.teacher")
+FREE = ("tuning.frozen_precision", "optim.implementation", "objective.teacher", "tuning.adapter")
 NOTICED = ("objective", "optim", "schedule")
 
 _CONTEXT = "max_position_embeddings"
@@ -54,6 +55,7 @@ def identity_of(spec: ModelSpec, phases: Phases, teacher: ModelSpec | None = Non
         **({"chat_rules": _CHAT_RULES} if recipe.data.kind == "chat" else {}),
         "base_model": base
         and {"name": base.place, "revision": recipe.model.revision, "fingerprint": base.fingerprint},
+        **({"adapter": spec.adapter.fingerprint} if spec.adapter else {}),
         **({"teacher": teacher.pretrained.fingerprint} if teacher and teacher.pretrained else {}),
         "model_config": {key: value for key, value in config.items() if key not in _NOT_THE_MODEL},
     }
@@ -169,6 +171,8 @@ def _other_content(old: dict[str, Any], new: dict[str, Any], row_key: str | None
         began = old["base_model"]["name"] if old["base_model"] else "scratch"
         return f"model.pretrained: these are not the weights that the run began from ({began})"
 
+    if old.get("adapter") != new.get("adapter"):
+        return "tuning.adapter: this is not the adapter that the run began from"
     if old.get("teacher", new.get("teacher")) != new.get("teacher", old.get("teacher")):
         return "objective.teacher: these are not the weights that the run has learnt from"
 

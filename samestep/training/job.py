@@ -1,13 +1,14 @@
 """A recipe and the caller's code, opened and checked: all that can be refused before the processes meet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from samestep.checkpoint.bases import base_folder
+from samestep.checkpoint.reading import Checkpoint
 from samestep.config import Recipe
 from samestep.config.training import Train
 from samestep.console import counted, is_main_process, warn
@@ -26,6 +27,7 @@ from samestep.model.opening import open_base, open_spec
 from samestep.model.scorer import Scorer
 from samestep.model.spec import ModelSpec
 from samestep.model.teacher import open_teacher
+from samestep.model.tuning import Additions
 from samestep.objectives import choose_objective
 from samestep.objectives.base import Objective
 from samestep.objectives.trial import try_objective
@@ -75,6 +77,15 @@ class Job:
     def identity(self) -> dict[str, Any]:
         return identity_of(self.spec, self.phases, self.teacher)
 
+    def resumed(self, checkpoint: Checkpoint) -> Self:
+        """What `auto` chose when the run began holds for good."""
+        spec, rule, began = self.spec, self.rule, Additions.recorded(checkpoint.state, self.recipe.tuning)
+        if list(began.trained_tokens) != list(spec.additions.trained_tokens):
+            spec = spec.changed(additions=replace(spec.additions, trained_tokens=began.trained_tokens))
+            device = torch.device("cpu") if self.launch.offload else self.launch.device
+            rule = choose_rule(spec.meta_model, self.recipe.optim, rule.own, device)
+        return replace(self, spec=spec, rule=rule.resumed(spec, checkpoint.optimizer_state))
+
     def context_after(self, steps: int) -> int | None:
         """The most positions that evaluation may use. From scratch, later ones were never trained."""
         lengths = [phase.recipe.data.seq_len for phase in self.phases if phase.start < max(steps, 1)]
@@ -84,8 +95,8 @@ class Job:
         """Of the phase that the step after `step` is in."""
         compute = self.launch.compute(self.recipe, self.launch.device, self.fast_paths.used)
         recipe, spec = self.phases.at(step).recipe, self.spec
-        transform = spec.behaviour.transform
-        return MemoryModel(recipe, spec.meta_model, self.rule, self.launch, compute, transform, self.teacher)
+        model = spec.meta_model, self.rule, self.launch, compute, spec.behaviour.transform
+        return MemoryModel(recipe, *model, self.teacher, list(spec.packings.values()))
 
     def open_weights(self) -> None:
         """Download and check them now, while no process group waits."""
@@ -126,12 +137,12 @@ def open_job(
         phases = open_phases(recipe)
     corpus, steps = phases.corpus, phases.steps
     _require_validation(recipe, corpus)
-    spec = open_spec(recipe, base, corpus.tokenizer)
+    with trusting_tokenizers(trust_remote_code):
+        spec = open_spec(recipe, base, corpus)
+        teacher = open_teacher(recipe, corpus.tokenizer, spec.config, trust_remote_code=trust_remote_code)
     _require_placeable(spec, launch)
     require_routing_bias(spec)
     _warn_of_dropout(spec)
-    with trusting_tokenizers(trust_remote_code):
-        teacher = open_teacher(recipe, corpus.tokenizer, spec.config, trust_remote_code=trust_remote_code)
 
     # `plan` may be for GPUs that this machine lacks.
     cpu = torch.device("cpu")

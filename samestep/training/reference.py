@@ -118,8 +118,11 @@ def _model_key(job: Job) -> str:
         code = job.recipe.run_dir  # a class with no file cannot be told from its next version
         with suppress(OSError, TypeError):
             code = Path(inspect.getfile(type(meta_model))).read_text(errors="replace")
-    precision = job.launch.precision, recipe.tuning.frozen_precision
-    return fingerprint_of(weights, identity["model_config"], code, transformers.__version__, precision)
+    changes = identity.get("adapter"), job.spec.additions.added_tokens
+    rounding = job.launch.precision, recipe.tuning.frozen_precision, recipe.tuning.quantize
+    return fingerprint_of(
+        weights, changes, identity["model_config"], code, transformers.__version__, rounding
+    )
 
 
 def _sources(job: Job, steps: int, skips: Skips) -> Iterator[tuple[Any, Callable[[Ids], Rows], int]]:

@@ -4,6 +4,7 @@ import shlex
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ from samestep.training.resuming import Start, newest_whole, parents, rewind
 from samestep.training.stops import Stops
 from samestep.training.trackers import Trackers
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft")
+_LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "bitsandbytes")
 
 
 class Run:
@@ -64,7 +65,7 @@ class Run:
             "device": launch.device_type,
             "precision": launch.precision,
             "steps": job.steps,
-            "parameters": count_parameters(job.spec.meta_model),
+            **_model_facts(job),
             "recipe": job.recipe.model_dump(mode="json"),
             "code": job.code,
             "skips": [],
@@ -148,6 +149,10 @@ class Run:
             self.trackers.close()
             self._conclude()
         self._waits_for_uploads = not stops.signalled
+
+    def go_on_with(self, job: Job) -> None:
+        self.job = job
+        self.record |= _model_facts(job)
 
     def go_back(self, start: Start) -> None:
         """To an earlier checkpoint of its own. What came after it is gone, as after a kill."""
@@ -330,6 +335,10 @@ class Run:
         losses = ", ".join(f"{key} {line[key]:.4f}" for key in keys if line.get(key) is not None)
         say(f"Finished at step {line['step']}: {losses}.\nModel:  {run.model}\nCurves: {run.plot}")
         say(f"Try:    {shlex.join(words)}")
+
+
+def _model_facts(job: Job) -> dict[str, Any]:
+    return {"parameters": count_parameters(job.spec.meta_model), "additions": asdict(job.spec.additions)}
 
 
 def _versions() -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from samestep.console import counted, say, warn
-from samestep.model.anatomy import count_parameters, count_trained
+from samestep.model.anatomy import count_parameters, count_trained, expert_stacks
 from samestep.model.stopping import warn_if_cannot_stop
 from samestep.optim.groups import Group
 from samestep.parallel.layout import Layout
@@ -114,6 +114,16 @@ def _model_notes(job: Job) -> Iterator[str]:
         yield f"{kind} cannot keep packed examples apart, so each runs by itself: the same step, but slower"
     if behaviour.minds_padding and job.launch.gathers_weights:
         yield f"{job.launch.name} pads them, which may move this model's loss a little; DDP and ZeRO-2 do not"
+    if tokens := job.spec.additions.trained_tokens:
+        yield f"the rows of {' '.join(job.corpus.tokenizer.decode([token]) for token in tokens):.300} train too"
+    if job.spec.packings:
+        yield f"{counted(len(job.spec.packings), 'frozen weight')} held in {job.recipe.tuning.quantize}"
+    if (
+        job.recipe.tuning.method == "lora"
+        and not job.spec.additions.experts
+        and expert_stacks(job.spec.meta_model)
+    ):
+        yield "its routed experts are frozen: tuning.experts=true adapts them too"
     yield from routing_notes(job.spec)
 
 

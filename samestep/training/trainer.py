@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -102,8 +102,8 @@ class Trainer:
             if start is None:  # it is finished
                 return
             if start.checkpoint:
-                rule = job.rule.resumed(job.spec, start.checkpoint.optimizer_state)
-                self.job = self.run.job = job = replace(job, rule=rule)
+                self.job = job = job.resumed(start.checkpoint)
+                self.run.go_on_with(job)
             self.progress = start.progress
             self.phase = job.phases.at(max(self.progress.step - 1, 0))
 

@@ -21,7 +21,6 @@ from samestep.model.device_memory import is_out_of_memory
 from samestep.model.head import LEAST_CHUNK_TOKENS, Head, Step, chunk_tokens, eager_step
 from samestep.model.inputs import Inputs
 from samestep.model.language_model import StepLoss
-from samestep.model.meta import materialize
 from samestep.model.spec import ModelSpec
 from samestep.model.transform import PLAIN
 from samestep.optim.adamw import adamw
@@ -118,10 +117,7 @@ class Trial:
                 shape, launch = parameter.shape, self.launch
                 is_gain = len(shape) == 1 and not name.endswith("bias")
                 value = draw(*shape).mul_(max(shape[-2:], default=1) ** -0.5).add_(is_gain)
-                materialize(
-                    parameter,
-                    value.to(launch.dtype if launch.sharded else builder.dtype_of(parameter)),
-                )
+                builder.fill(parameter, value, launch.dtype if launch.sharded else None)
         if not self.launch.sharded:
             builder.keep_residual_in_fp32()
         return builder

@@ -63,9 +63,17 @@ def open_chat(recipe: Recipe, tokenizer: Tokenizer) -> Corpus:
     stream = RowStream(mixed, source_weights(data.train), seed=recipe.seed, shuffle=data.shuffle)
     notes += text_notes + stream.notes
 
-    stop_ids = tuple(template.tokenizer.convert_tokens_to_ids(template.stop_tokens))
+    ids_of = template.tokenizer.convert_tokens_to_ids
+    stop_ids, fingerprint = tuple(ids_of(template.stop_tokens)), _fingerprint(tokenizer, stream)
     return Corpus(
-        tokenizer, stream, [*val, *held_texts], True, stop_ids, _fingerprint(tokenizer, stream), notes
+        tokenizer,
+        stream,
+        [*val, *held_texts],
+        True,
+        stop_ids,
+        fingerprint,
+        notes,
+        template_ids=ids_of(template.own_tokens),
     )
 
 

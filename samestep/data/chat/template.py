@@ -117,6 +117,15 @@ class Template:
         return list(dict.fromkeys(stops))
 
     @cached_property
+    def own_tokens(self) -> list[str]:
+        """The added tokens that it writes around turns, calls and their results."""
+        system = {"role": "system", "content": WORD}
+        texts = [
+            self.probe([*opening, QUESTION, ANSWER, QUESTION], prompt=True) for opening in ([], [system])
+        ]
+        return self.tokens_in("".join([*texts, *self.endings, *self._exchange_with_tool()]))
+
+    @cached_property
     def knows_system(self) -> bool:
         return WORD in self.probe([{"role": "system", "content": WORD}, QUESTION, ANSWER])
 

@@ -1,7 +1,7 @@
 """Tokenizers that Transformers loads: those on the Hub, and folders."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -79,6 +79,16 @@ def from_transformers(stock: "PreTrainedTokenizerBase", name: str) -> Tokenizer:
         files[MODEL_FILE] = pieces
     backend = tokenizers.Tokenizer.from_str(stock.backend_tokenizer.to_str())
     return Tokenizer.of(name, backend, _separator(stock), files)
+
+
+def with_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> tuple[Tokenizer, tuple[int, ...]]:
+    """With these special tokens, and the ids of those that are new."""
+    if not tokens:
+        return tokenizer, ()
+    stock = tokenizer.hf()
+    new = [token for token in dict.fromkeys(tokens) if token not in stock.get_vocab()]
+    stock.add_tokens(list(tokens), special_tokens=True)
+    return from_transformers(stock, tokenizer.name), tuple(stock.convert_tokens_to_ids(new))
 
 
 def _sentencepiece_model(stock: "PreTrainedTokenizerBase") -> bytes | None:

@@ -1,0 +1,96 @@
+"""Frozen matrices in 4 or 8 bits, by bitsandbytes' formats and kernels. Each is expanded only for its matmul.
+
+A matrix becomes one flat parameter: its scales and then its codes, as raw bytes under the type of the run's
+arithmetic. So no layout casts it, and any can shard it like another weight.
+"""
+
+import math
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from samestep.errors import InputError
+
+NF4_BLOCK = 64  # numbers that share a scale; in int8 a row does
+
+
+@dataclass(frozen=True)
+class Packing:
+    kind: str  # nf4 or int8
+    shape: tuple[int, ...]  # as a matmul takes it, so with the inputs last
+    transposed: bool = False  # the stock weight has its inputs first, as a Conv1D's
+
+    @property
+    def scale_bytes(self) -> int:
+        count = math.prod(self.shape)
+        return 4 * (-(-count // NF4_BLOCK) if self.kind == "nf4" else count // self.shape[-1])
+
+    @property
+    def bytes(self) -> int:
+        count = math.prod(self.shape)
+        return self.scale_bytes + (-(-count // 2) if self.kind == "nf4" else count)
+
+    def pack(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        from bitsandbytes import functional as kernels
+
+        matrix = (weight.T if self.transposed else weight).reshape(-1, self.shape[-1]).contiguous()
+        if self.kind == "nf4":
+            codes, state = kernels.quantize_4bit(matrix, blocksize=NF4_BLOCK, quant_type="nf4")
+            scales = state.absmax
+        else:
+            codes, scales, _ = kernels.int8_vectorwise_quant(matrix.half())
+        raw = torch.cat([part.flatten().view(torch.uint8) for part in (scales.float(), codes)])
+        return functional.pad(raw, (0, -len(raw) % 4)).view(dtype)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        """In `shape`, and in the type that it was packed under."""
+        from bitsandbytes import functional as kernels
+
+        raw, shape = packed.detach().view(torch.uint8), (math.prod(self.shape[:-1]), self.shape[-1])
+        scales, codes = raw[: self.scale_bytes].view(torch.float32), raw[self.scale_bytes : self.bytes]
+        if self.kind == "int8":
+            matrix = kernels.int8_vectorwise_dequant(codes.view(torch.int8).view(shape), scales)
+        else:
+            settings = {"blocksize": NF4_BLOCK, "quant_type": "nf4", "dtype": packed.dtype}
+            matrix = kernels.dequantize_4bit(
+                codes[:, None], kernels.QuantState(scales, torch.Size(shape), **settings)
+            )
+        return matrix.to(packed.dtype).reshape(self.shape)
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        """The stock weight as training sees it."""
+        matrix = self.unpack(self.pack(weight, torch.float32))
+        return matrix.T if self.transposed else matrix
+
+
+class QuantizedLinear(nn.Module):
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    packing: Packing
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = _Matmul.apply(inputs.to(self.weight.dtype), self.weight, self.packing)
+        return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
+
+
+class _Matmul(torch.autograd.Function):
+    """Autograd's own would keep each expanded matrix until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, packed: Tensor, packing: Packing) -> Tensor:
+        ctx.save_for_backward(packed)
+        ctx.packing = packing
+        return functional.linear(inputs, packing.unpack(packed))
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return upstream[0] @ ctx.packing.unpack(ctx.saved_tensors[0]), None, None
+
+
+def require_bitsandbytes() -> None:
+    if not find_spec("bitsandbytes"):
+        raise InputError("tuning.quantize needs bitsandbytes: pip install 'samestep[quantize]'")
