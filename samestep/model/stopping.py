@@ -31,8 +31,8 @@ def warn_if_cannot_stop(spec: ModelSpec, tokenizer: Tokenizer, stop_ids: Sequenc
             warn(
                 f"tuning.method: {spec.recipe.tuning.method} freezes the head, which cannot "
                 f"tell the stop token {tokenizer.decode([token])} from {twins:,} more that this model never "
-                "learnt, so its replies may never stop. In a new run, name that token in tuning.train_tokens, "
-                "under lora; or set tuning.method=full; or start from an instruction-tuned model."
+                "learnt, so its replies may never stop. In a new run, use lora with that token in "
+                "tuning.train_tokens; or set tuning.method=full; or start from an instruction-tuned model."
             )
 
 

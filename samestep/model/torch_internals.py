@@ -1,6 +1,7 @@
 """All that samestep uses of torch's private names. tests/test_internals.py fails when one moves."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 

@@ -145,7 +145,7 @@ class MemoryModel:
         return kept + max(in_head, in_block + waiting)
 
     def _expanded_bytes(self) -> int:
-        """A quantized matrix while it computes; or a layer's experts, with any adapters' change and gradient."""
+        """A quantized matrix while it computes; or a layer's experts, with their change and its gradient."""
         largest = max((math.prod(packing.shape) for packing in self.packings), default=0)
         blocks, is_adapted = blocks_of(self.model)[1], self.recipe.tuning.experts
         if blocks and (is_adapted or self.packings):

@@ -115,7 +115,8 @@ def _model_notes(job: Job) -> Iterator[str]:
     if behaviour.minds_padding and job.launch.gathers_weights:
         yield f"{job.launch.name} pads them, which may move this model's loss a little; DDP and ZeRO-2 do not"
     if tokens := job.spec.additions.trained_tokens:
-        yield f"the rows of {' '.join(job.corpus.tokenizer.decode([token]) for token in tokens):.300} train too"
+        spelt = " ".join(job.corpus.tokenizer.decode([token]) for token in tokens)
+        yield f"the embedding's and the head's rows for {spelt:.300} train too"
     if job.spec.packings:
         yield f"{counted(len(job.spec.packings), 'frozen weight')} held in {job.recipe.tuning.quantize}"
     if (
