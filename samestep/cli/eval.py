@@ -1,4 +1,4 @@
-"""Score a model on HellaSwag or lm-evaluation-harness's tasks, or take its loss on any text."""
+"""Score a model on HellaSwag, lm-evaluation-harness's tasks, any text, or conversations."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--task",
         default="hellaswag",
-        choices=["hellaswag", "loss", "harness"],
+        choices=["hellaswag", "loss", "harness", "chat"],
         help="default: hellaswag, or harness with --tasks",
     )
     parser.add_argument(
@@ -39,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="tokens in a row (default: a run's own, else the model's context up to 1024)",
     )
+    chat = parser.add_argument_group("chat")
+    chat.add_argument("--against", metavar="MODEL", help="another model to show beside it, such as its base")
+    chat.add_argument(
+        "--max-new-tokens", type=int, metavar="N", help="a longer reply did not stop (default: 256)"
+    )
     harness = parser.add_argument_group("harness")
     harness.add_argument("--tasks", default=(), metavar="A,B", help="lm-evaluation-harness's tasks or groups")
     harness.add_argument("--task-folder", metavar="FOLDER", help="of YAML task files of your own")
@@ -54,7 +59,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:  # which has no NaN
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in scores.items()}))
     else:
-        lines = _task_lines if args.tasks else _hellaswag_lines if args.task == "hellaswag" else _loss_lines
+        by_task = {"hellaswag": _hellaswag_lines, "loss": _loss_lines, "chat": _chat_lines}
+        lines = _task_lines if args.tasks else by_task[args.task]
         print(*lines(scores), sep="\n")
 
 
@@ -77,6 +83,15 @@ def _hellaswag_lines(scores: Mapping[str, float]) -> Iterator[str]:
                 share, error = scores[name], scores[f"{name}_stderr"]
                 right = round(share * items)
                 yield f"  {convention:<22} {name:<17} {share:.4f} ± {error:.4f}  ({right:,} right)"
+
+
+def _chat_lines(scores: Mapping[str, float]) -> Iterator[str]:
+    compared = "against_loss" in scores
+    yield f"{scores['conversations']:,} conversations, {scores['tokens']:,} tokens of replies"
+    yield f"{'':<14}{'model':>9}" + f"{'against':>9}{'change':>9}" * compared
+    for name in ("loss", "exact_match", "stop_rate"):
+        own, other = scores[name], scores.get(f"against_{name}", 0)
+        yield f"  {name:<12}{own:>9.4f}" + f"{other:>9.4f}{own - other:>+9.4f}" * compared
 
 
 def _loss_lines(scores: Mapping[str, float]) -> Iterator[str]:

@@ -7,16 +7,17 @@ from itertools import islice
 from typing import Literal, get_args
 
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.config.evaluation import Convention
+from samestep.config.evaluation import STREAMED, Convention
 from samestep.data.reading import find_files, read_documents
 from samestep.errors import InputError, prefixed
+from samestep.evaluation.chat import ChatScores, chat_scores
 from samestep.evaluation.harness.scoring import Harness, HarnessScores
 from samestep.evaluation.hellaswag import HellaSwag, HellaSwagScores, read_items
 from samestep.evaluation.text_loss import TextLoss, text_loss
 from samestep.files import PathLike, user_path
 from samestep.inference.loading import LoadedModel, Precision, load
 
-Task = Literal["hellaswag", "loss", "harness"]
+Task = Literal["hellaswag", "loss", "harness", "chat"]
 
 DEFAULT_SEQ_LEN = 1024
 CPU_BATCH_TOKENS = 1024  # larger batches only add padding there
@@ -40,7 +41,9 @@ def evaluate(
     device: str = "auto",
     precision: Precision = "auto",
     trust_remote_code: bool = False,
-) -> HellaSwagScores | TextLoss | HarnessScores:
+    against: PathLike | None = None,
+    max_new_tokens: int | None = None,
+) -> HellaSwagScores | TextLoss | HarnessScores | ChatScores:
     """Score a Hub model, a model folder or a run: `HellaSwagScores`, or a `TextLoss` for the task `loss`.
 
     `data` is a file, folder or glob, of which the first `limit` items or documents are used. HellaSwag's
@@ -51,6 +54,9 @@ def evaluate(
 
     With `tasks`, the task is `harness` and the result `HarnessScores`. They are lm-evaluation-harness's or
     from the YAML files in `task_folder`, in a list or between commas, each with `fewshot` examples.
+
+    The task `chat` gives `ChatScores` for the conversations in `data`, with those of the model `against`
+    beside them. A reply that has not ended after `max_new_tokens`, by default 256, did not stop.
     """
     for name, word, known in [
         ("task", task, get_args(Task)),
@@ -58,18 +64,36 @@ def evaluate(
     ]:
         if word not in known:
             raise InputError(f"{name}: {word!r} is none of {', '.join(known)}.")
-    for name, count in [("limit", limit), ("seq_len", seq_len), ("batch_tokens", batch_tokens)]:
+    counts = {
+        "limit": limit,
+        "seq_len": seq_len,
+        "batch_tokens": batch_tokens,
+        "max_new_tokens": max_new_tokens,
+    }
+    for name, count in counts.items():
         if count is not None and count < 1:
             raise InputError(f"{name}: should be at least 1, not {count}.")
     path = None if data is None else os.fspath(data)
-    load_model = partial(
-        load,
-        model,
-        tokenizer=tokenizer,
-        device=device,
-        precision=precision,
-        trust_remote_code=trust_remote_code,
+    load_any = partial(
+        load, tokenizer=tokenizer, device=device, precision=precision, trust_remote_code=trust_remote_code
     )
+    load_model = partial(load_any, model)
+
+    if task == "chat":
+        if path is None:
+            raise InputError(
+                "data: the task chat needs conversations. Name a file, folder or glob by --data."
+            )
+        if tasks or task_folder or fewshot is not None or field or seq_len or convention != "both":
+            raise InputError(
+                "the task chat takes no tasks, task_folder, fewshot, field, seq_len or convention."
+            )
+        models = [os.fspath(name) for name in (model, against) if name is not None]
+        return chat_scores(load_any, models, path, limit, max_new_tokens or STREAMED.max_new_tokens)
+    if against is not None or max_new_tokens:
+        raise InputError(
+            "against and max_new_tokens belong to the task chat. Add --task chat, or leave them out."
+        )
 
     names = [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks) if name.strip()]
     if names or task == "harness" or task_folder is not None or fewshot is not None:

@@ -37,12 +37,18 @@ class SamplingOptions(TypedDict, total=False):
 class TextGenerator:
     """A loaded model, and how its tokens are drawn."""
 
-    def __init__(self, loaded: LoadedModel, sampling: Sampling, generator: torch.Generator) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        sampling: Sampling,
+        generator: torch.Generator,
+        stop_ids: Iterable[int] = (),
+    ) -> None:
         self.prompter = Prompter(loaded.tokenizer)
         self._sampling = sampling
         self._generator = generator
 
-        stop_ids = {*self.prompter.end_ids, *loaded.stop_ids}
+        stop_ids = {*stop_ids, *self.prompter.end_ids, *loaded.stop_ids}
         self._sampler = Sampler(
             _CachedLogits(loaded.model), loaded.scorer.context, loaded.tokenizer.vocab_size, stop_ids
         )
@@ -52,12 +58,12 @@ class TextGenerator:
         return not context or len(ids) + min(self._sampling.max_new_tokens, context // 2) <= context
 
     def continuation(self, ids: list[int]) -> Iterable[str]:
-        return self.prompter.continuation(ids, self._tokens(ids))
+        return self.prompter.continuation(ids, self.tokens(ids))
 
     def answer(self, ids: list[int]) -> Iterable[str]:
-        return self.prompter.answer(ids, self._tokens(ids))
+        return self.prompter.answer(ids, self.tokens(ids))
 
-    def _tokens(self, ids: list[int]) -> Iterable[int]:
+    def tokens(self, ids: list[int]) -> Iterable[int]:
         if (context := self._sampler.context) and len(ids) > context:
             warn(f"the prompt has {len(ids):,} tokens, of which the model sees the last {context:,}.")
         return self._sampler.reply(ids, self._sampling, self._generator)

@@ -98,6 +98,12 @@ class Records:
         entry = cached(key, write)
         return Examples(entry), list(Tally(entry.facts["reasons"]).lines(self._labels))
 
+    def conversations(self) -> tuple[list[Dialogue], list[str]]:
+        """All of them, with no template, and phrases that count what was changed or left out."""
+        tally, files = Tally(), range(len(self._labels))
+        found = [conversation for file in files for conversation, _ in self._conversations(file, tally, None)]
+        return found, list(tally.lines(self._labels))
+
     def _encoded(self, encoder: ExampleEncoder, total: Tally) -> Iterator[Example]:
         kept = 0
         with progress(f"tokenizing {self._source.path or self._source.hub}") as report:
@@ -120,7 +126,7 @@ class Records:
                     raise InputError(f"{label} yields no examples: {found}. Correct that, or leave it out.")
                 total.include(tally)
 
-    def _conversations(self, file: int, tally: Tally, encoder: ExampleEncoder) -> Iterator[_Located]:
+    def _conversations(self, file: int, tally: Tally, encoder: ExampleEncoder | None) -> Iterator[_Located]:
         label = self._labels[file]
 
         def place(where: str) -> Location:
@@ -166,9 +172,9 @@ class Records:
                 )
             )
 
-    def _read(self, record: Record, encoder: ExampleEncoder) -> tuple[list[Dialogue], list[str]]:
+    def _read(self, record: Record, encoder: ExampleEncoder | None) -> tuple[list[Dialogue], list[str]]:
         values = {name: value for name, value in record.fields.items() if name not in self._ignored}
-        if encoder.as_released:
+        if encoder and encoder.as_released:
             return conversations_in(values, self._names, all_text=record.all_text), []
         in_table = not record.all_text and bool(_IN_TABLE.search(record.where))
         return meaning_of(
@@ -177,7 +183,7 @@ class Records:
             ignored=self._ignored,
             all_text=record.all_text,
             in_table=in_table,
-            read=encoder.reader,
+            read=encoder.reader if encoder else None,
         )
 
 
