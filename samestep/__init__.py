@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "checkpoint.export": ["export"],
     "config": ["Recipe", "load_recipe", "recipes"],
+    "convert.axolotl": ["import_recipe"],
     "convert.importing": ["import_checkpoint"],
     "data.prepare": ["prepare"],
     "data.tokenizers.training": ["train_tokenizer"],
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from samestep.config import Recipe as Recipe
     from samestep.config import load_recipe as load_recipe
     from samestep.config import recipes as recipes
+    from samestep.convert.axolotl import import_recipe as import_recipe
     from samestep.convert.importing import import_checkpoint as import_checkpoint
     from samestep.data.prepare import prepare as prepare
     from samestep.data.tokenizers.training import train_tokenizer as train_tokenizer
