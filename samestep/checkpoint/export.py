@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from samestep.checkpoint.casting import cast_model, require_dtype
+from samestep.checkpoint.gguf import Gguf
 from samestep.checkpoint.merging import write_adapter, write_weights
 from samestep.checkpoint.mirror import with_mirrored
 from samestep.checkpoint.reading import INDEX, STOCK, Checkpoint, Damaged, checkpoint_folders
@@ -40,6 +41,7 @@ def export(
     base: str | os.PathLike[str] | None = None,
     dtype: str = "fp32",
     average: int = 1,
+    gguf: str | None = None,
     trust_remote_code: bool = False,
 ) -> Path:
     """Write a checkpoint as a stock Transformers model in the new folder `out`, and return that.
@@ -48,11 +50,12 @@ def export(
     newest whole one, or for `best` the one with the lowest validation loss. `average` gives the mean of that
     many, of which that one is the last. What did not train is read from the base model, and `base` names one
     that has moved. `dtype` is that of the weights: fp32, bf16 or fp16. `trust_remote_code` lets a model's own
-    code run.
+    code run. `gguf`, a type such as q8_0, adds a GGUF file and Ollama's Modelfile, by way of llama.cpp.
     """
     require_dtype(dtype)
     if type(average) is not int or average < 1:
         raise InputError(f"--average: should be a whole number of checkpoints, 1 or more, not {average!r}.")
+    converter = Gguf.find(gguf) if gguf else None
     place, folder = user_path(run), user_path(out, "--out")
     require_vacant(folder, "--out")
     moved_to = None if base is None else os.fspath(base)
@@ -61,7 +64,7 @@ def export(
     try:
         last = _best_step(place) if step == "best" else step
         checkpoints = choose_checkpoints(place, last, average, fetched)
-        _write(checkpoints, target, moved_to, dtype, trust_remote_code)
+        _write(checkpoints, target, moved_to, dtype, trust_remote_code, converter)
     finally:
         remove(fetched)
     if average > 1:
@@ -181,7 +184,14 @@ def stock_model(name: str | os.PathLike[str], *, trust_remote_code: bool = False
             yield str(export(place, Path(scratch, "model"), trust_remote_code=trust_remote_code))
 
 
-def _write(checkpoints: Sequence[Checkpoint], out: Path, base: str | None, dtype: str, trusted: bool) -> None:
+def _write(
+    checkpoints: Sequence[Checkpoint],
+    out: Path,
+    base: str | None,
+    dtype: str,
+    trusted: bool,
+    gguf: Gguf | None = None,
+) -> None:
     spec = _spec(checkpoints[0], base, trusted)
 
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -193,6 +203,8 @@ def _write(checkpoints: Sequence[Checkpoint], out: Path, base: str | None, dtype
             write_adapter(checkpoints, spec, draft / "adapter")
         if dtype != "fp32":
             cast_model(draft, draft, dtype, kind=type(spec.build_stock()))
+        if gguf:
+            gguf.write(draft)
 
 
 def _step(checkpoint: Checkpoint) -> int:

@@ -22,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--average", type=int, default=1, metavar="N", help="the mean of the last N checkpoints, up to --step"
     )
+    parser.add_argument(
+        "--gguf", metavar="TYPE", help="also a GGUF file and Ollama's Modelfile: f16, q8_0, q4_k_m and so on"
+    )
     add_trust(parser)
 
 
