@@ -55,7 +55,7 @@ class Source(Section):
     source once; beside other weights, an unset one is 1."""
     fetch: str | None = None
     """A public corpus to download or make at `path` when nothing is there: `fineweb-edu`, `tiny-shakespeare`,
-    `pydoc` or `stdlib-qa`."""
+    `pydoc`, `stdlib-qa` or `stdlib-pairs`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -9,6 +9,7 @@ from urllib.request import urlopen
 
 from samestep.config.data import Source
 from samestep.console import say
+from samestep.data.chat import stdlib_qa
 from samestep.data.locking import make_once
 from samestep.data.prepare import prepare
 from samestep.data.prepare.inputs import HUB_PREFIX, suggest_elsewhere
@@ -92,15 +93,10 @@ def _pydoc(path: Path) -> None:
     path.write_text("\n\n".join(texts) + "\n", encoding="utf-8")
 
 
-def _stdlib_qa(path: Path) -> None:
-    from samestep.data.chat import stdlib_qa
-
-    stdlib_qa.write(path)
-
-
 CORPORA: dict[str, Callable[[Path], None]] = {
     "fineweb-edu": _fineweb_edu,
     "tiny-shakespeare": partial(_one_file, _tiny_shakespeare),
     "pydoc": partial(_one_file, _pydoc),
-    "stdlib-qa": partial(_one_file, _stdlib_qa),
+    "stdlib-qa": partial(_one_file, stdlib_qa.write),
+    "stdlib-pairs": partial(_one_file, stdlib_qa.write_pairs),
 }

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -25,16 +25,31 @@ _SENTENCE = re.compile(r"[A-Z][a-z]* [^=>]{10,120}?[a-z)]\.(?<!e\.g\.)(?<!i\.e\.
 
 def write(path: str | Path) -> None:
     """Write a JSONL file of conversations. Its content follows the Python version and the platform."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    _write(path, ({"messages": [question, answer]} for question, answer in _exchanges()))
 
+
+def write_pairs(path: str | Path) -> None:
+    """The same as preference pairs. The rejected reply is the answer to another question."""
+    exchanges = list(_exchanges())
+    others = [answer for _, answer in exchanges[1:] + exchanges[:1]]
+    pairs = zip(exchanges, others, strict=True)
+    _write(
+        path, ({"prompt": [asked], "chosen": [right], "rejected": [wrong]} for (asked, right), wrong in pairs)
+    )
+
+
+def _write(path: str | Path, records: Iterable[dict[str, Any]]) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with replacing(Path(path)) as draft:
+        draft.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+
+
+def _exchanges() -> Iterator[tuple[dict[str, str], dict[str, str]]]:
     # Mixed, so that the tail, which is held out, is not all of one module.
     answers = sorted(dict(_answers()).items(), key=lambda pair: hashlib.sha256(pair[0].encode()).digest())
-    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
-        for number, (name, answer) in enumerate(answers):
-            question = _QUESTIONS[number % len(_QUESTIONS)].format(name)
-            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-            file.write(json.dumps({"messages": messages}) + "\n")
+    for number, (name, answer) in enumerate(answers):
+        question = _QUESTIONS[number % len(_QUESTIONS)].format(name)
+        yield {"role": "user", "content": question}, {"role": "assistant", "content": answer}
 
 
 def _answers() -> Iterator[tuple[str, str]]:
