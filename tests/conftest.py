@@ -74,3 +74,18 @@ def replies(tmp_path_factory):
     from tests.tiny import write_chat
 
     return write_chat(tmp_path_factory.mktemp("replies") / "replies.jsonl")
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    from tests.tiny import write_pairs
+
+    return write_pairs(tmp_path_factory.mktemp("pairs") / "pairs.jsonl")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A base model's folder."""
+    from tests.tiny import save_base
+
+    return save_base(tmp_path_factory.mktemp("llama"), num_hidden_layers=2)

@@ -62,11 +62,23 @@ def plain_steps(model, recipe, loss_of=cross_entropy, optimizer=None, settings_o
     return found
 
 
+def assert_same_steps(run, expected, tolerance=1e-4):
+    for key, values in expected.items():
+        assert curve(run, key) == pytest.approx(values, rel=tolerance), key
+
+
+def assert_same_logits(folder, model, tolerance=2e-4):
+    """Of a stock folder, on every token that it knows."""
+    found = AutoModelForCausalLM.from_pretrained(folder)
+    ids = torch.arange(found.config.vocab_size).flip(0)[:256].view(4, -1)
+    with torch.no_grad():
+        torch.testing.assert_close(found(ids).logits, model.eval()(ids).logits, rtol=0, atol=tolerance)
+
+
 def assert_plain(run, recipe, folder, **code):
     """Returns the plain loop's model."""
     model = initial_model(recipe, folder)
-    for key, values in plain_steps(model, recipe, **code).items():
-        assert curve(run, key) == pytest.approx(values, rel=1e-4), key
+    assert_same_steps(run, plain_steps(model, recipe, **code))
     found = AutoModelForCausalLM.from_pretrained(run / "model")
     torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=2e-5)
     return model

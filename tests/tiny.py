@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from samestep import load_recipe
+from samestep.data.tokenizers import load_tokenizer
 
 # Odd sizes on purpose, so that shards are uneven.
 _DECODER = {"hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 3, "num_attention_heads": 3}
@@ -43,22 +45,58 @@ def write_chat(path, count=80):
     return path
 
 
+def write_pairs(path, count=40):
+    draw = random.Random(0)
+
+    def turn(role, text):
+        return [{"role": role, "content": text}]
+
+    def reply():
+        return turn("assistant", " ".join(draw.choices(WORDS, k=draw.randint(1, 3))))
+
+    records = [
+        {
+            "prompt": turn("user", f"q{n}"),
+            "chosen": reply(),
+            "rejected": turn("assistant", "no" * (1 + n % 5)),
+        }
+        for n in range(count)
+    ]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def save_base(folder, arch="llama", seed=0, template=None, **config):
+    """A stock model with the tokenizer `bytes`, and weights large enough for its logits to differ."""
+    torch.manual_seed(seed)
+    dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0) if arch == "gpt2" else {}
+    keys = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256, "initializer_range": 0.2, **dropout}
+    config = AutoConfig.for_model(arch, **CONFIGS.get(arch, {}) | keys | config)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+    tokenizer = load_tokenizer("bytes").hf()
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def tiny_recipe(run_dir, data, arch="gpt2", **overrides):
     """Seven rows a step, with accumulation, active clipping and weight decay. `a__b=1` sets `a.b`."""
-    chat = Path(data).suffix == ".jsonl"
+    chat, pairs = Path(data).suffix == ".jsonl", Path(data).name == "pairs.jsonl"
     seq_len = 96 if chat else 16
     recipe = {
         "run_dir": str(run_dir),
         "tokenizer": "bytes",
         "model": {"arch": arch, "config": dict(CONFIGS.get(arch, _DECODER))},
         "data": {
-            "kind": "chat" if chat else "text",
+            "kind": "preference" if pairs else "chat" if chat else "text",
             "train": str(data),
             "seq_len": seq_len,
             "val_fraction": 0.1,
         },
         "train": {"steps": 4, "batch_tokens": 7 * seq_len, "micro_batch_size": 2, "device": "cpu"},
         "optim": {"lr": 3e-3, "clip": 0.05, "eps": 1e-6, "weight_decay": 0.3},
+        "objective": {"name": "dpo" if pairs else "lm"},
         "schedule": {"min_lr_ratio": 0.1},
         "eval": {"tokens": 5 * seq_len},
     }

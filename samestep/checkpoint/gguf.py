@@ -109,6 +109,7 @@ def _run(*words: object) -> None:
     if done.returncode:
         last = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
         raise InputError(
-            f"--gguf: llama.cpp cannot convert this model: {last.rstrip('.'):.300}. It takes only the architectures and "
-            "the tokenizers that it knows. LLAMA_CPP_PYTHON names a Python that has the converter's own requirements."
+            f"--gguf: llama.cpp cannot convert this model: {last.rstrip('.'):.300}. It takes only the "
+            "architectures and the tokenizers that it knows. LLAMA_CPP_PYTHON names a Python that has the "
+            "converter's own requirements."
         )

@@ -60,7 +60,7 @@ def _prompted(template: Template, words: list[str], system: str | None) -> str:
 
 
 def _go_template(joints: _Joints, template: Template) -> str:
-    """One line, in which each joint is a string constant: no text of the template's can become Go's syntax."""
+    """One line, in which each joint is a string constant, so that none can become Go's syntax."""
     stock = template.tokenizer
     start = re.escape(stock.bos_token) if stock.encode("")[:1] == [stock.bos_token_id] else ""
     # llama.cpp adds the start token itself, where the tokenizer does.

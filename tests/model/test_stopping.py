@@ -45,6 +45,12 @@ def test_a_frozen_head_that_cannot_tell_the_stop_token_is_pointed_out(
 def test_a_run_is_warned_before_its_first_step(tmp_path, replies, capsys):
     base = save_base(tmp_path / "base", knows_stop=False)
     train(
-        tiny_recipe(tmp_path / "run", replies, model__pretrained=base, tuning__method="lora", train__steps=1)
+        tiny_recipe(
+            tmp_path / "run",
+            replies,
+            model__pretrained=base,
+            tuning={"method": "lora", "train_tokens": []},
+            train__steps=1,
+        )
     )
     assert "may never stop" in capsys.readouterr().err.partition("step 1/1")[0]

@@ -9,7 +9,16 @@ import numpy as np
 from samestep import train
 from tests.model.stock import DEEPSEEK
 from tests.own_code import CODE
-from tests.tiny import CONFIGS, EXPERTS, record_of, tiny_recipe, write_chat, write_text
+from tests.tiny import (
+    CONFIGS,
+    EXPERTS,
+    record_of,
+    save_base,
+    tiny_recipe,
+    write_chat,
+    write_pairs,
+    write_text,
+)
 
 ON_CPU = {"train__device": "cpu", "train__precision": "fp32"}
 MUON = {
@@ -63,6 +72,8 @@ class Scenes:
         for arch in ("gpt_neox", "gpt2"):
             train(tiny_recipe(root / arch, self.text, arch, model__config__initializer_range=0.2))
 
+        small = save_base(root / "small", num_hidden_layers=2, tie_word_embeddings=True)
+
         def same_rows(rows):
             sizes = {"precision": "bf16", "steps": 1, "batch_tokens": 16 * rows, "micro_batch_size": 1}
             return {"data": refrain, "train": sizes, "eval__tokens": 0, "model__config__n_layer": 2}
@@ -87,6 +98,25 @@ class Scenes:
             "neox-bias": tuned("gpt_neox", method="bias"),
             "lora": tuned("gpt2", method="lora", rank=3),
             "muon": MUON,
+            "qlora-dpo": {
+                "data": write_pairs(root / "pairs.jsonl"),
+                "model": {"pretrained": small, "add_tokens": ["<|im_start|>", "<|im_end|>"]},
+                "data__chat__template": "chatml",
+                "tuning": {"method": "lora", "rank": 3, "quantize": "nf4"},
+                "train__steps": 3,
+            },
+            "distill-8bit": {
+                "data": chat,
+                "model__config__n_layer": 2,
+                "objective": {"name": "distill", "teacher": small},
+                "optim": {"name": "adamw_8bit", "implementation": "torch"},
+                "train__steps": 3,
+            },
+            "lora-experts": {
+                "model__pretrained": save_base(root / "mixtral", "mixtral", **EXPERTS),
+                "tuning": {"method": "lora", "rank": 3, "experts": True, "quantize": "int8"},
+                "train__steps": 2,
+            },
             "capped": {"model": {"arch": "gemma2", "config": CAPPED}, "train__steps": 2, "code": CODE},
             "muon-experts": NORMUON | {"model": {"arch": "mixtral", "config": EXPERTS}, "train__steps": 2},
             "lfm2": MUON | {"model": {"arch": "lfm2", "config": LFM2}, "train__steps": 2},

@@ -6,6 +6,8 @@ A layout's processes start when a test first needs them, and train just the scen
 import json
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -94,6 +96,24 @@ def test_takes_the_step_of_one_process(scenes, layout, scene):
 @under("ddp", "zero1", "zero2", "zero3", "fsdp")
 def test_muon_takes_the_step_of_one_process_where_shards_cut_through_an_expert(scenes, layout):
     assert_same_run(*scenes.both("muon-experts", layout))
+
+
+@under("ddp", "zero2", "zero3", "fsdp", "pipeline")
+@pytest.mark.parametrize("scene", ["qlora-dpo", "distill-8bit"])
+def test_tuning_takes_the_step_of_one_process_and_is_handed_back_to_it(scenes, layout, scene, tmp_path):
+    """The layout starts with an empty cache, and so computes the reference itself."""
+    scenes.train(scene, SINGLE, tmp_path, train__stop_at_step=1)
+    empty = replace(
+        layout, start=partial(layout.start, variables={"SAMESTEP_CACHE": str(tmp_path / "cache")})
+    )
+    scenes.train(scene, empty, tmp_path, train__stop_at_step=2)
+    scenes.train(scene, SINGLE, tmp_path)
+    assert_same_run(tmp_path, scenes.run(scene))
+
+
+@under("zero3", "fsdp")
+def test_quantized_experts_and_their_adapters_take_the_step_of_one_process(scenes, layout):
+    assert_same_run(*scenes.both("lora-experts", layout))
 
 
 @under("zero3", "fsdp", "pipeline")

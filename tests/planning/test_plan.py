@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from transformers import LlamaConfig
 
 from samestep import InputError, plan, train
 from samestep.cli import main
@@ -95,3 +96,24 @@ def test_a_fork_and_a_mirror_that_training_would_refuse(tmp_path, text, capfd):
     plan(recipe, fork | {"fork.step": 3})
     assert "holds no checkpoint at step 3" in capfd.readouterr().err
     assert not (tmp_path / "fork").exists()
+
+
+def test_it_names_the_least_change_that_makes_a_run_fit(tmp_path, text):
+    """The base model is only a config, since a plan reads no weights."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 4, "vocab_size": 257}
+    LlamaConfig(**sizes).save_pretrained(tmp_path / "base")
+    recipe = tiny_recipe(
+        tmp_path / "run", text, model__pretrained=tmp_path / "base", train__micro_batch_size="auto"
+    )
+    recompute, lora = "train.activation_checkpointing=true", "tuning.method=lora"
+
+    for gib, changes in [
+        (13, [recompute, "optim.name=adamw_8bit"]),
+        (2.1, [recompute, lora, "tuning.quantize=nf4"]),
+    ]:
+        found = plan(recipe, gpus=1, gpu_memory=gib)
+        assert (found.fits, found.to_fit) == (False, changes)
+        assert f"it would with {' '.join(changes)}" in str(found)
+    quantized = plan(recipe, changes, gpus=1, gpu_memory=gib)
+    assert quantized.fits
+    assert quantized.memory["weights"] == pytest.approx(found.parameters * 4.5 / 8, rel=0.1)
