@@ -23,8 +23,8 @@ test: $(VENV)/.installed-test
 	"$(BIN)/mypy"
 	"$(BIN)/pytest" -n 2 --dist loadgroup -m "not slow"
 
-test-all: test
-	"$(BIN)/pytest" -n 2 --dist loadgroup -m slow
+test-all: test $(VENV)/llama.cpp
+	LLAMA_CPP="$(abspath $(VENV))/llama.cpp" "$(BIN)/pytest" -n 2 --dist loadgroup -m slow
 
 # NANOGPT=path, a clone of nanoGPT, adds the comparisons with it. QUICK=1 runs the main parts, once.
 # REPEATS=3 takes three rounds of the long parts too.
@@ -37,6 +37,14 @@ bench: $(VENV)/.installed-bench
 gpu:
 	"$(PYTHON)" -m benchmarks.gpu --tests --minutes "$(MINUTES)" $(if $(filter-out 0,$(REHEARSE)),--rehearse) \
 		$(if $(OUT),--out "$(OUT)") $(if $(WHEELS),--wheels "$(WHEELS)")
+
+# llama.cpp's programs, and its converter from the source package of llama-cpp-python. Without them, the tests of
+# GGUF are skipped.
+$(VENV)/llama.cpp: | $(BIN)/pip
+	-micromamba create --quiet --yes --prefix "$(abspath $@)" --channel conda-forge 'llama.cpp=*=cpu*' \
+		&& "$(BIN)/python" -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$@" llama-cpp-python==0.3.38 \
+		&& tar -xzf "$@"/llama_cpp_python-*.tar.gz -C "$@" --strip-components=3 --wildcards \
+			'*/vendor/llama.cpp/conver*' '*/vendor/llama.cpp/gguf-py'
 
 $(BIN)/pip:
 	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("samestep needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'

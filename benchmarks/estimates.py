@@ -46,10 +46,31 @@ LAYOUTS: dict[str, tuple[str, dict[str, Any]]] = {
     "FSDP": ("cpu_fsdp", _DEEP),
     "a pipeline": ("cpu_ddp", _DEEP | {"parallel": {"pipeline_stages": 2}}),
 }
+# Weights are most of these, so what shrinks them or their state shows.
+_BROAD = _WIDE | {"hidden_size": 1024, "intermediate_size": 4096}
+_BRIEF = {
+    "tokenizer": "bytes",
+    "data": {"seq_len": 64},
+    "train": {"batch_tokens": 128, "micro_batch_size": 1},
+}
+SMALL_GPU: dict[str, dict[str, Any]] = {
+    "8-bit AdamW": {"optim": {"name": "adamw_8bit"}},
+    **{f"LoRA on {kind}": {"tuning": {"method": "lora", "quantize": kind}} for kind in ("int8", "nf4")},
+}
 
 
 def measure() -> list[Row]:
     return [_compare(name, recipe) for name, recipe in SHAPES.items()]
+
+
+def measure_small() -> list[Row]:
+    """The quantized rows need the `quantize` extra."""
+    recipe = _BRIEF | {"model": {"arch": "llama", "config": _BROAD}}
+    return [
+        _compare(f"Llama of width 1,024, {name}", recipe | keys)
+        for name, keys in SMALL_GPU.items()
+        if "tuning" not in keys or find_spec("bitsandbytes")
+    ]
 
 
 def measure_layouts() -> list[Row]:
@@ -63,7 +84,7 @@ def measure_layouts() -> list[Row]:
 
 def _compare(name: str, recipe: dict[str, Any], layout: str | None = None) -> Row:
     with tempfile.TemporaryDirectory() as scratch:
-        run_dir, data = Path(scratch, "run"), write_tokens(Path(scratch, "data"), 100_000)
+        run_dir, data = Path(scratch, "run"), write_tokens(Path(scratch, "data"), 100_000, 256)
         keys = {"data.train": data, "train.steps": 2, "eval.tokens": 0}
         peak = samestep(recipe, run_dir, keys, layout).facts["peak_memory_gib"]
 

@@ -56,7 +56,7 @@ def measure_lora(tasks: Path, repeats: int) -> list[Row]:
 
 
 def _recipe(tasks: Path, folder: Path, most: int | None = None) -> dict[str, Any]:
-    data = _write_examples(tasks, folder / "examples.jsonl", most)
+    data = write_examples(tasks, folder / "examples.jsonl", most)
     return {
         "data": {"kind": "chat", "train": str(data), "seq_len": SEQ_LEN, "val_fraction": 0},
         "train": {"epochs": 1, "batch_tokens": ROWS * SEQ_LEN},
@@ -88,7 +88,7 @@ def _epoch(
     return Row(work, told, f"{rate:,.0f} tokens/s, {peak:.2f} GiB", ratio, target)
 
 
-def _write_examples(tasks: Path, path: Path, most: int | None) -> Path:
+def write_examples(tasks: Path, path: Path, most: int | None) -> Path:
     """Those that fit in a row, so that neither program cuts or drops any."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer

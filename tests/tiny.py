@@ -26,6 +26,10 @@ EXPERTS = CONFIGS["llama"] | {
     "num_experts_per_tok": 2,
     "router_aux_loss_coef": 0,  # that loss depends on how the rows are cut into micro-batches
 }
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role + m.content + eos_token }}{% endfor %}"
+    "{{ 'assistant' * add_generation_prompt }}"
+)
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "sleeps", "well"]
 
 

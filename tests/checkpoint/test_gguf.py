@@ -31,7 +31,7 @@ def llama_cpp(program, *words):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not (HOME / "bin/llama-tokenize").exists(), reason="no llama.cpp; set LLAMA_CPP")
+@pytest.mark.skipif(not (HOME / "convert_hf_to_gguf.py").exists(), reason="no llama.cpp; set LLAMA_CPP")
 @pytest.mark.parametrize(("tokenizer", "kind"), [("gpt2", "f32"), ("sentencepiece", "q4_k_m")])
 def test_llama_cpp_gives_the_ids_and_the_reply_of_transformers(request, tmp_path, tokenizer, kind):
     if tokenizer == "sentencepiece":

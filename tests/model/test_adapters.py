@@ -1,4 +1,4 @@
-"""What LoRA trains besides linear layers, quantized bases, and going on from an adapter. PEFT is the judge."""
+"""Token rows, fused experts, quantized bases, and going on from an adapter. PEFT is the judge."""
 
 import json
 import shutil
@@ -12,7 +12,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from samestep import InputError, export, generate, load_recipe, train
 from samestep.data.tokenizers import load_tokenizer
 from tests.plain import assert_same_logits, assert_same_steps, plain_steps
-from tests.tiny import EXPERTS, assert_same_run, curve, record_of, save_base, tiny_recipe, weights_of
+from tests.tiny import (
+    EXPERTS,
+    TEMPLATE,
+    assert_same_run,
+    curve,
+    record_of,
+    save_base,
+    tiny_recipe,
+    weights_of,
+)
 
 CHATML = {"model__add_tokens": ["<|im_start|>", "<|im_end|>"], "data__chat__template": "chatml"}
 
@@ -90,8 +99,7 @@ def test_a_base_model_learns_to_stop_under_a_new_template(tmp_path, capsys):
 
 
 def test_a_base_model_that_has_the_template_keeps_its_rows(tmp_path, replies):
-    template = "{% for m in messages %}{{ m.role + m.content + eos_token }}{% endfor %}{{ 'assistant' * add_generation_prompt }}"
-    base = save_base(tmp_path / "base", template=template, num_hidden_layers=1)
+    base = save_base(tmp_path / "base", template=TEMPLATE, num_hidden_layers=1)
     train(lora(tmp_path / "run", replies, base, train__stop_at_step=0))
     assert record_of(tmp_path / "run")["additions"]["trained_tokens"] == []
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from samestep import InputError, Objective, train, verify
 from samestep.training import reference
 from tests.plain import assert_same_logits, assert_same_steps, examples_of, plain_steps
-from tests.tiny import assert_same_run, curve, save_base, tiny_recipe
+from tests.tiny import TEMPLATE, assert_same_run, curve, save_base, tiny_recipe
 
 SCORING = "with the starting model"
 
@@ -75,8 +75,7 @@ def test_the_validation_loss_is_that_of_the_chosen_replies(recipe, pairs, tmp_pa
     records = map(json.loads, pairs.read_text().splitlines())
     chosen.write_text("".join(json.dumps({"messages": r["prompt"] + r["chosen"]}) + "\n" for r in records))
 
-    template = "{% for m in messages %}{{ m.role[0] + m.content + eos_token }}{% endfor %}{{ 'a' * add_generation_prompt }}"
-    keys = {"train.stop_at_step": 0, "data.chat.template": template}
+    keys = {"train.stop_at_step": 0, "data.chat.template": TEMPLATE}
     as_chat = {
         "run_dir": tmp_path / "chat",
         "data": {"kind": "chat", "train": chosen},

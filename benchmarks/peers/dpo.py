@@ -1,0 +1,38 @@
+"""TRL's DPOTrainer: one epoch on a stock model. Any reference pass before it counts as a step."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import DPOConfig, DPOTrainer
+
+from benchmarks.peers.timing import QUIET_CPU, StepTimes
+
+
+def main(model: str, data: str, out: str, options: dict[str, Any]) -> None:
+    records = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
+    policy, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(model),
+    )
+    settings, began = DPOConfig(out, num_train_epochs=1, **options, **QUIET_CPU), time.perf_counter()
+
+    trainer = DPOTrainer(
+        policy,
+        args=settings,
+        train_dataset=records,
+        processing_class=tokenizer,
+        callbacks=[times := StepTimes()],
+    )
+    reference = [time.perf_counter() - began] if settings.precompute_ref_log_probs else []
+    trainer.train()
+    print("\n" + json.dumps({"step_seconds": reference + times.seconds}))
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

@@ -1,0 +1,69 @@
+"""One epoch of DPO on all the weights of SmolLM2-135M beside TRL, with the reference's pass counted."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks.harness import Row, Run, alternate, median, peer, samestep
+from benchmarks.instructions import FAIR, MODEL, write_examples
+
+SEQ_LEN, ROWS, TASKS = 1024, 2, 20
+# Each takes about as many pairs a step as samestep does. One pair at a time has the least padding.
+_ONE_AT_A_TIME = FAIR | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+VARIANTS = {
+    "a pair at a time, the reference first": _ONE_AT_A_TIME | {"precompute_ref_log_probs": True},
+    "two pairs at a time": FAIR | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
+}
+
+
+def measure(tasks: Path, repeats: int) -> list[Row]:
+    with tempfile.TemporaryDirectory() as scratch:
+        data, count = _write_pairs(tasks, Path(scratch))
+        recipe = {
+            "model": {"pretrained": MODEL},
+            "data": {"kind": "preference", "train": str(data), "seq_len": SEQ_LEN, "val_fraction": 0},
+            "train": {"epochs": 1, "batch_tokens": ROWS * SEQ_LEN},
+            "objective": {"name": "dpo"},
+            "optim": {"lr": 1e-6},
+        }
+
+        def ours(out: Path) -> Run:
+            with mock.patch.dict(os.environ, SAMESTEP_CACHE=str(out.with_name("cache"))):
+                run = samestep(recipe, out, {})
+            # The last step is filled up from the next epoch.
+            return Run([run.facts["eval_time"], sum(run.step_seconds) / run.facts["epoch"]], run.peak_gib)
+
+        def theirs(options: dict[str, Any], out: Path) -> Run:
+            return peer("dpo", model=MODEL, data=data, out=out, options=options)
+
+        contenders: dict[str, dict[str, Callable[[Path], Run]]] = {
+            "samestep": {"eager": ours},
+            "TRL": {name: partial(theirs, options) for name, options in VARIANTS.items()},
+        }
+        results = alternate(contenders, repeats, lambda run: sum(run.step_seconds))
+
+    (rate, peak), (trl_rate, trl_peak) = (
+        (count / median(runs, lambda run: sum(run.step_seconds)), median(runs, lambda run: run.peak_gib))
+        for _, runs in results.values()
+    )
+    told = f"TRL: {trl_rate:.3f} pairs/s, {trl_peak:.2f} GiB ({results['TRL'][0]})"
+    ratio = f"{rate / trl_rate:.2f}x in {peak / trl_peak:.2f}x"
+    return [
+        Row(f"DPO epoch, {count} pairs", told, f"{rate:.3f} pairs/s, {peak:.2f} GiB", ratio, "2x in 0.5x")
+    ]
+
+
+def _write_pairs(tasks: Path, folder: Path) -> tuple[Path, int]:
+    """The rejected reply is the next task's."""
+    lines = write_examples(tasks, folder / "examples.jsonl", TASKS).read_text().splitlines()
+    examples = list(map(json.loads, lines))
+    with (path := folder / "pairs.jsonl").open("w") as file:
+        for own, other in zip(examples, examples[1:] + examples[:1], strict=True):
+            pair = {"prompt": own["prompt"], "chosen": own["completion"], "rejected": other["completion"]}
+            print(json.dumps(pair), file=file)
+    return path, len(examples)
