@@ -20,7 +20,7 @@ from samestep.checkpoint.stock import make_portable
 from samestep.config import load_recipe
 from samestep.console import say, warn
 from samestep.data.locking import locked
-from samestep.data.model_folders import run_of
+from samestep.data.model_folders import is_finished, run_of
 from samestep.data.tokenizers.stock import TO_TRUST
 from samestep.errors import InputError
 from samestep.files import cache_folder, remove, replacing, require_vacant, user_path
@@ -63,6 +63,7 @@ def export(
     fetched = target.with_name(f".{target.name}.fetched")  # the system's temporary folder may lack the room
     try:
         last = _best_step(place) if step == "best" else step
+        last = _chosen_step(place) if last is None and average == 1 else last
         checkpoints = choose_checkpoints(place, last, average, fetched)
         _write(checkpoints, target, moved_to, dtype, trust_remote_code, converter)
     finally:
@@ -101,6 +102,13 @@ def choose_checkpoints(
             "checkpoint.keep."
         )
     return chosen
+
+
+def _chosen_step(place: Path) -> int | None:
+    """Of a finished run's `model/`, if that is not simply its last."""
+    if not is_finished(place) or (run := RunFolder(place)).recipe().checkpoint.export != "best":
+        return None
+    return run.record().get("model_step")
 
 
 def _best_step(place: Path) -> int:

@@ -16,6 +16,7 @@ from samestep.data.chat.choice import choose_template
 from samestep.data.chat.conversation import Dialogue, Dropped
 from samestep.data.chat.encoding import ExampleEncoder
 from samestep.data.chat.marks import unbracketed
+from samestep.data.chat.pairs import chosen_or_only
 from samestep.data.chat.records import Records
 from samestep.data.chat.rendering import render
 from samestep.data.chat.template import Refused, Template
@@ -60,7 +61,8 @@ def chat_scores(
     max_new_tokens: int,
 ) -> ChatScores:
     """`names` are the model and any other. One is in memory at a time."""
-    conversations, notes = Records(Source(path=data), find_files(data), Chat()).conversations()
+    records = Records(Source(path=data), find_files(data), Chat(skip_malformed=True))
+    conversations, notes = records.conversations(chosen_or_only)
     conversations = conversations[:limit]
     for note in notes:
         say(note)

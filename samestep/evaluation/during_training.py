@@ -8,6 +8,7 @@ import torch
 from samestep.config import Recipe
 from samestep.config.evaluation import Prompt
 from samestep.data.stream import Corpus
+from samestep.data.text.rows import TextRows
 from samestep.errors import InputError, prefixed
 from samestep.evaluation.harness.scoring import Harness
 from samestep.evaluation.hellaswag import HellaSwag, read_items
@@ -34,6 +35,7 @@ class Evaluator:
             seq_len=recipe.data.seq_len,
             packed=corpus.packed,
             paired=recipe.data.kind == "preference",
+            apart=[rows for rows in corpus.val if recipe.data.kind == "chat" and isinstance(rows, TextRows)],
         )
         self._hellaswag = _hellaswag(recipe, corpus) if recipe.eval.hellaswag else None
         self._harness = _harness(recipe, corpus, context) if recipe.eval.tasks else None

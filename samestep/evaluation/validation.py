@@ -72,8 +72,11 @@ class Validation:
         seq_len: int,
         packed: bool,
         paired: bool = False,
+        apart: Sequence[RowSource] = (),
     ) -> None:
+        """The sources that are `apart` count only under their own names, unless there are no others."""
         self._sources = [source for source in sources if tokens and len(source)]
+        self._apart = [index for index, own in enumerate(self._sources) if any(own is one for one in apart)]
         self._tokenizer = tokenizer
         self._packed, self._paired = packed, paired
 
@@ -107,7 +110,8 @@ class Validation:
         found = share_out(scorer, batches, lambda batch: self._sums(scorer, batch, judge), "validation")
         sums = np.concatenate([by_row for by_row, _ in found])
 
-        groups = {"": sums}
+        overall = ~np.isin(self._chosen[:, 0], self._apart)
+        groups = {"": sums[overall] if overall.any() else sums}
         if len(self._sources) > 1:
             for index, source in enumerate(self._sources):
                 groups[f"/{source.name}"] = sums[self._chosen[:, 0] == index]

@@ -50,7 +50,7 @@ class Pretrained:
         subject: str | None = None,
     ) -> None:
         self.name = name
-        local = folder or _lasting(user_path(name))
+        local = folder or _lasting(user_path(name), subject or f"model.pretrained: {user_path(name)}")
         self.place = str(local.absolute()) if local.exists() else name
         self.trust_remote_code = trust_remote_code
         self._revision = revision
@@ -186,14 +186,14 @@ def whole_model(
     return model
 
 
-def _lasting(place: Path) -> Path:
+def _lasting(place: Path, subject: str) -> Path:
     """A run must find the same base weights whenever it resumes, and checkpoints come and go."""
     if not (is_checkpoint(place) or run_of(place)):
         return place
     if is_finished(place):
         return place / "model"
     command = shlex.join(["samestep", "export", str(place), "--out", "DIR"])
-    raise InputError(f"model.pretrained: {place} holds no finished model. Run `{command}`, and name that.")
+    raise InputError(f"{subject} holds no finished model. Run `{command}`, and name that.")
 
 
 def _read(path: Path, key: str) -> Tensor:

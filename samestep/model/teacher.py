@@ -65,24 +65,26 @@ def open_teacher(
             f"{_KEY}: {name} knows {rows:,} tokens, and the student {min(needed, tokenizer.vocab_size):,}. "
             "Give the student the teacher's `tokenizer`, with no model.add_tokens."
         )
-    _require_same_tokens(files, tokenizer)
+    _require_same_tokens(files, tokenizer, is_chat=recipe.data.kind == "chat")
 
     train = recipe.train.model_copy(update={"activation_checkpointing": False})
     own = recipe.model_copy(update={"model": Model(pretrained=name), "tuning": Tuning(), "train": train})
     return ModelSpec(own, config, files)
 
 
-def _require_same_tokens(teacher: Pretrained, tokenizer: Tokenizer) -> None:
+def _require_same_tokens(teacher: Pretrained, tokenizer: Tokenizer, *, is_chat: bool) -> None:
     """A tuned model often renames tokens that its base kept in reserve, so those only get a warning."""
     try:
         own = load_tokenizer(teacher.place)
     except InputError:
         warn(f"{_KEY}: {teacher.name} has no tokenizer, so that its ids are the student's is unchecked.")
         return
-    if own.fingerprint == tokenizer.fingerprint:
-        return
-
     ours, theirs = tokenizer.hf(), own.hf()
+    if is_chat and theirs.chat_template not in (None, ours.chat_template):
+        warn(
+            f"{_KEY}: {teacher.name} was tuned on another chat template than this run's, so it may not teach "
+            f"the student to stop. Set data.chat.template={teacher.name}."
+        )
     spelt = {token: text for text, token in theirs.get_vocab().items()}
     other = sorted((token, text) for text, token in ours.get_vocab().items() if spelt.get(token) != text)
     added = ours.get_added_vocab()

@@ -59,13 +59,11 @@ class Reference:
         self.missing = [window for key, window in windows.items() if key in absent]
 
     def compute(self, scorer: Scorer, tokens_at_once: int) -> None:
-        """What is `missing`. The scorer's model must be as the run started."""
+        """What is `missing`. The scorer's model must be as the run started, and past its first call."""
         if not self.missing:
             return
         count = sum(len(window.rows) for window in self.missing)
         say(f"Scoring {counted(count, 'row')} of pairs with the starting model, once.")
-        few = torch.zeros(1, 2, dtype=torch.int64)
-        scorer.token_losses(few, few)  # the first call holds full logits
 
         while self.missing:
             window = self.missing[0]
@@ -119,7 +117,9 @@ def _model_key(job: Job) -> str:
         with suppress(OSError, TypeError):
             code = Path(inspect.getfile(type(meta_model))).read_text(errors="replace")
     changes = identity.get("adapter"), job.spec.additions.added_tokens
-    rounding = job.launch.precision, recipe.tuning.frozen_precision, recipe.tuning.quantize
+    rounding: list[Any] = [job.launch.precision, recipe.tuning.quantize]
+    if job.launch.precision != "fp32":  # these decide which weights and sums stay in fp32
+        rounding += [job.launch.name, recipe.tuning.method, recipe.tuning.frozen_precision]
     return fingerprint_of(
         weights, changes, identity["model_config"], code, transformers.__version__, rounding
     )

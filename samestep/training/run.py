@@ -305,6 +305,9 @@ class Run:
             )
         if progress.step == steps != start.state["steps"]:
             progress.reported = False  # the run was shortened to here, so this step owes the last evaluation
+        recipe = self.job.recipe
+        if start.parent and notices and (recipe.train.early_stopping or recipe.checkpoint.export == "best"):
+            progress.best_val_loss = progress.best_step = None  # the parent's is no checkpoint of this run
         if progress.best_step is not None and not validates_alike(start.state, self.record):
             notices.append(
                 f"with other validation rows, step {progress.best_step} no longer counts as the best."

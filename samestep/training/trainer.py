@@ -171,7 +171,8 @@ class Trainer:
             self.teacher = Teacher(job.teacher, world.device, compute.dtype)
         self._choose_allocator()
 
-        if self.reference:
+        if self.reference and self.reference.missing:
+            self._scorer().require_sound(job.spec.meta_model, packed=True)
             began = time.perf_counter()
             with suppress(Stopped):  # its reason lasts, and ends `fit` before the first step
                 self.reference.compute(self._scorer(), batching.rows * batching.seq_len)

@@ -27,7 +27,8 @@ def test_text_takes_its_share_of_the_rows_and_trains_on_every_token(mixed, text,
 
     train(mixed)
     assert_plain(tmp_path / "run", mixed, tmp_path)
-    assert {"val_loss/words", "val_loss/replies"} <= metrics_of(tmp_path / "run")[-1].keys()
+    last = metrics_of(tmp_path / "run")[-1]
+    assert last["val_loss"] == last["val_loss/replies"] != last["val_loss/words"]
 
 
 def test_an_epoch_is_one_pass_over_the_conversations(mixed, replies):

@@ -60,12 +60,15 @@ def test_a_run_ends_when_its_validation_loss_stalls_and_gives_its_best_model(ove
     train(overfitting, {"run_dir": tmp_path / "short", "train.stop_at_step": best})
     expected = load_file(export(tmp_path / "short", tmp_path / "expected") / "model.safetensors")
     torch.testing.assert_close(weights_of(run), expected, rtol=0, atol=0)
-    asked = load_file(export(run, tmp_path / "asked", step="best") / "model.safetensors")
-    torch.testing.assert_close(asked, expected, rtol=0, atol=0)
+    for step in ("best", None):
+        asked = load_file(export(run, tmp_path / str(step), step=step) / "model.safetensors")
+        torch.testing.assert_close(asked, expected, rtol=0, atol=0)
 
     write_card(RunFolder(run), tmp_path / "card")
     assert f"{best} of 200 planned" in (tmp_path / "card/README.md").read_text()
 
+    fork = {"run_dir": tmp_path / "fork", "fork.run": run, "optim.lr": 0.01}
+    assert train(overfitting, fork).step >= best + 8  # with a patience of its own
     assert train(overfitting).step == best + 4
     assert train(overfitting, {"train.early_stopping": 3}).step >= best + 6
 

@@ -82,7 +82,7 @@ def meaning_of(
     read: Reader | None = None,
 ) -> tuple[list[Dialogue], list[str]]:
     """A record's conversations, and the reasons it is counted under. Raises `Malformed` or `Dropped`."""
-    read = read or _conversations
+    read = read or conversations_in_record
     original = _untabled(values) if in_table else values
     record = HonouredFields(renamed(original, names), names, all_text, ignored=ignored)
     conversations = read(record)
@@ -110,7 +110,7 @@ def _unused(unread: Mapping[str, Any], values: Mapping[str, Any], names: Mapping
             yield unused(name, "a record", ())
 
 
-def _conversations(record: HonouredFields) -> list[Dialogue]:
+def conversations_in_record(record: HonouredFields) -> list[Dialogue]:
     """Of a preference pair, the chosen reply. What comes before it is context."""
     sides = [record.values.get(name) for name in SIDES]
     if not any(map(is_text, sides)) and not all(map(_is_reply, sides)):

@@ -9,12 +9,13 @@ import numpy as np
 from samestep.config.data import Data
 from samestep.data.chat.conversation import Dialogue, Dropped, Malformed, Message, Pair, is_text, quoted
 from samestep.data.chat.encoding import TOO_LONG, Example, ExampleEncoder
-from samestep.data.chat.meaning import HonouredFields, as_context
+from samestep.data.chat.meaning import HonouredFields, as_context, conversations_in_record
 from samestep.data.chat.shapes import SIDES, completed, prompt_of, transcript_turns, unmarked
 from samestep.data.chat.template import Template, shared_length
 from samestep.data.fingerprints import fingerprint_of
 
 _IMPLICIT = "had no prompt, so the opening that both sides share is the user's turn"
+_OTHER_PROMPT = "had a prompt beside the one that its sides begin with, and theirs is used"
 _SAME = "the two replies are the same"
 _DIFFERENT_PROMPTS = "the two sides differ before their last reply"
 _OVERLONG = "the two sides together are longer than data.seq_len"
@@ -72,9 +73,12 @@ def pair_in(record: HonouredFields) -> list[Dialogue]:
         if len(prompt) == 1 and prompt[0]["role"] == "user":
             prompt = transcript_turns(prompt[0]["content"]) or prompt
 
-    if prompt and prompt[-1]["role"] == "assistant" and _words(prompt)[-1] == _words(sides[0])[-1]:
-        prompt = prompt[:-1]  # `messages` is often a copy of the chosen side
-    chosen, rejected = completed(record, [_after(prompt, side) for side in sides])
+    if prompt and prompt[-1]["role"] == "assistant":
+        if _words(prompt)[-1] in [_words(side)[-1] for side in sides]:
+            prompt = prompt[:-1]  # `messages` is often a copy of one side
+        elif sides[0][0]["role"] == "assistant":
+            raise Dropped("its prompt ends with a third reply")
+    chosen, rejected = completed(record, [_after(prompt, side, record.changes) for side in sides])
 
     context = as_context(chosen.messages[:-1])
     if any(side.messages[-1]["role"] != "assistant" for side in (chosen, rejected)):
@@ -86,6 +90,12 @@ def pair_in(record: HonouredFields) -> list[Dialogue]:
     return [Pair([*context, chosen.messages[-1]], chosen.tools, rejected.messages[-1])]
 
 
+def chosen_or_only(record: HonouredFields) -> list[Dialogue]:
+    """Of any record: a pair's chosen side, or its conversations."""
+    is_pair = all(is_text(record.values.get(name)) for name in SIDES)
+    return pair_in(record) if is_pair else conversations_in_record(record)
+
+
 def _reply(record: HonouredFields, name: str, turns: list[Message] | None) -> list[Message]:
     return [{"role": "assistant", "content": unmarked(record.text(name)) if turns is None else ""}]
 
@@ -94,13 +104,19 @@ def _words(messages: list[Message]) -> list[str]:
     return [message["content"].strip() for message in messages]
 
 
-def _after(prompt: list[Message], side: list[Message]) -> list[Message]:
+def _after(prompt: list[Message], side: list[Message], changes: list[str]) -> list[Message]:
     """Many files repeat the prompt, or its last turns, on both sides."""
     asked, said = _words(prompt), _words(side[:-1])
     if len(asked) == 1 and asked[0] in said:
         return side
     lengths = range(min(len(asked), len(said)) + 1)
-    return prompt + side[max(n for n in lengths if asked[len(asked) - n :] == said[:n]) :]
+    repeated = max(n for n in lengths if asked[len(asked) - n :] == said[:n])
+
+    opens_anew = prompt and not repeated and side[0]["role"] in ("system", "user")
+    if opens_anew and (prompt[-1]["role"] == "user" or asked[:1] == said[:1]):
+        changes.append(_OTHER_PROMPT)
+        return side
+    return prompt + side[repeated:]
 
 
 def _divided(record: HonouredFields) -> tuple[list[Message], list[list[Message]]]:
@@ -114,6 +130,8 @@ def _divided(record: HonouredFields) -> tuple[list[Message], list[list[Message]]
         if not rejected.startswith(chosen[:cut]) or _ASSISTANT in rejected[cut:]:
             raise Dropped(_DIFFERENT_PROMPTS)
         replies = [text[cut:].strip() for text in (chosen, rejected)]
+    elif any(name in record.values for name in ("prompt", "instruction", "messages", "conversations")):
+        raise Dropped("empty prompt")
     else:
         shared = chosen[: shared_length(chosen, rejected)]
         # A script without spaces is cut where the sides part.

@@ -10,7 +10,7 @@ from samestep.config.data import Chat, Source
 from samestep.data.chat.cache import Examples, cached, write_examples
 from samestep.data.chat.conversation import MESSAGE_FIELDS, Dialogue, Dropped, Malformed
 from samestep.data.chat.encoding import Example, ExampleEncoder
-from samestep.data.chat.meaning import meaning_of
+from samestep.data.chat.meaning import Reader, meaning_of
 from samestep.data.chat.shapes import STANDARD_FIELDS, conversations_in
 from samestep.data.fingerprints import fingerprint_of
 from samestep.data.progress import progress
@@ -98,10 +98,12 @@ class Records:
         entry = cached(key, write)
         return Examples(entry), list(Tally(entry.facts["reasons"]).lines(self._labels))
 
-    def conversations(self) -> tuple[list[Dialogue], list[str]]:
+    def conversations(self, reader: Reader) -> tuple[list[Dialogue], list[str]]:
         """All of them, with no template, and phrases that count what was changed or left out."""
         tally, files = Tally(), range(len(self._labels))
-        found = [conversation for file in files for conversation, _ in self._conversations(file, tally, None)]
+        found = [
+            conversation for file in files for conversation, _ in self._conversations(file, tally, reader)
+        ]
         return found, list(tally.lines(self._labels))
 
     def _encoded(self, encoder: ExampleEncoder, total: Tally) -> Iterator[Example]:
@@ -109,7 +111,7 @@ class Records:
         with progress(f"tokenizing {self._source.path or self._source.hub}") as report:
             for file, label in enumerate(self._labels):
                 tally, before = Tally(), kept
-                for batch in _batches(self._conversations(file, tally, encoder)):
+                for batch in _batches(self._conversations(file, tally, encoder.reader, encoder.as_released)):
                     conversations, places = zip(*batch, strict=True)
                     for outcome, place in zip(encoder.encode(conversations), places, strict=True):
                         if isinstance(outcome, Dropped):
@@ -126,7 +128,9 @@ class Records:
                     raise InputError(f"{label} yields no examples: {found}. Correct that, or leave it out.")
                 total.include(tally)
 
-    def _conversations(self, file: int, tally: Tally, encoder: ExampleEncoder | None) -> Iterator[_Located]:
+    def _conversations(
+        self, file: int, tally: Tally, reader: Reader | None, as_released: bool = False
+    ) -> Iterator[_Located]:
         label = self._labels[file]
 
         def place(where: str) -> Location:
@@ -153,7 +157,7 @@ class Records:
             if unseen:
                 unseen = set() if "instances" in record.fields else unseen - record.fields.keys()
             try:
-                conversations, changes = self._read(record, encoder)
+                conversations, changes = self._read(record, reader, as_released)
             except Malformed as error:
                 malformed(MalformedRecord(record.where, str(error)))
             except Dropped as dropped:
@@ -172,9 +176,11 @@ class Records:
                 )
             )
 
-    def _read(self, record: Record, encoder: ExampleEncoder | None) -> tuple[list[Dialogue], list[str]]:
+    def _read(
+        self, record: Record, reader: Reader | None, as_released: bool
+    ) -> tuple[list[Dialogue], list[str]]:
         values = {name: value for name, value in record.fields.items() if name not in self._ignored}
-        if encoder and encoder.as_released:
+        if as_released:
             return conversations_in(values, self._names, all_text=record.all_text), []
         in_table = not record.all_text and bool(_IN_TABLE.search(record.where))
         return meaning_of(
@@ -183,7 +189,7 @@ class Records:
             ignored=self._ignored,
             all_text=record.all_text,
             in_table=in_table,
-            read=encoder.reader if encoder else None,
+            read=reader,
         )
 
 

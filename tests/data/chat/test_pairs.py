@@ -24,6 +24,8 @@ FORMS = {
     "implicit": WHOLE,
     "ultrafeedback": {"prompt": "Hi.", **WHOLE, "messages": WHOLE["chosen"], "score_chosen": 8.0},
     "prompt repeated": {"prompt": "Hi.", **WHOLE},
+    "prompt in other words": {"prompt": "Greet me.", **WHOLE},
+    "rejected copied": {"messages": WHOLE["rejected"], **TEXTS},
     "axolotl": {"messages": turns(*HISTORY), "chosen": reply("Twelve."), "rejected": reply("Ten.")},
     "sharegpt": {
         "conversations": turns(*HISTORY, **SHAREGPT),
@@ -73,6 +75,8 @@ def test_a_pair_that_cannot_be_used_whole_is_counted(chat):
         {"prompt": "Each side would fit alone, but only just.", **TEXTS},
         {"chosen": turns("Months?", "Twelve."), "rejected": turns("Days?", "Ten.")},
         {"prompt": "Months?", "chosen": "Twelve.", "rejected": ""},
+        {"prompt": "", "chosen": "I think yes", "rejected": "I think no"},
+        {"messages": turns("Months?", "Nine."), **TEXTS},
     ]
     length = sum(len(side.ids) for side in chat(records=records[:1], kind="preference").train)
     opened = chat(records=records, kind="preference", seq_len=length)
@@ -83,6 +87,8 @@ def test_a_pair_that_cannot_be_used_whole_is_counted(chat):
         "2 dropped: the two sides together are longer than data.seq_len",
         "1 dropped: the two sides differ before their last reply",
         "1 dropped: empty reply",
+        "1 dropped: empty prompt",
+        "1 dropped: its prompt ends with a third reply",
         "1 pairs to train on",
     ):
         assert count in opened.notes
