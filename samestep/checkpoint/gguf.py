@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from samestep.checkpoint.modelfile import modelfile
-from samestep.console import say
-from samestep.data.chat.template import Refused, Template
+from samestep.checkpoint.modelfile import modelfile, start_token
+from samestep.console import say, warn
+from samestep.data.chat.template import QUESTION, Refused, Template
 from samestep.data.tokenizers import load_tokenizer
+from samestep.data.tokenizers.tokenizer import MODEL_FILE
 from samestep.errors import InputError, suggestion
 from samestep.files import user_path, write_json
 
@@ -84,18 +85,30 @@ def _program(name: str) -> str:
 def _for_converter(model: Path, folder: Path, template: Template | None) -> Path:
     """Links to the model's files but any code, with the tokenizer's settings as the converter reads them."""
     folder.mkdir()
-    settings_file = "tokenizer_config.json"
+    rewritten = "tokenizer_config.json", "tokenizer.json"
     for path in model.iterdir():
-        if path.is_file() and path.suffix != ".py" and path.name != settings_file:
+        if path.is_file() and path.suffix != ".py" and path.name not in rewritten:
             (folder / path.name).symlink_to(path.absolute())
 
-    settings = json.loads((model / settings_file).read_bytes())
+    settings, definition = (json.loads((model / name).read_bytes()) for name in rewritten)
     # For SentencePiece it finds added tokens only here, where Transformers 5 no longer lists them.
-    added = json.loads((model / "tokenizer.json").read_bytes())["added_tokens"]
+    added = list(map(dict, definition["added_tokens"]))
     settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in added}
     if template and template.end_of_turn:  # llama.cpp stops at this, and else only at names that it knows
         settings["eos_token"] = template.end_of_turn
-    write_json(folder / settings_file, settings)
+
+    # In training, a conversation has a start token only if the template writes one.
+    if template and not template.probe([QUESTION]).startswith(template.tokenizer.bos_token or "\0"):
+        settings["add_bos_token"] = False
+        if (model / MODEL_FILE).is_file():
+            definition["post_processor"] = None
+        elif start_token(template):  # the converter knows a BPE tokenizer by its ids, with that one
+            warn(
+                "llama.cpp will put a start token before each conversation, which training did not. Run it "
+                "with --override-kv tokenizer.ggml.add_bos_token=bool:false."
+            )
+    for name, content in zip(rewritten, (settings, definition), strict=True):
+        write_json(folder / name, content)
     return folder
 
 

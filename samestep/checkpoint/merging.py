@@ -103,7 +103,7 @@ def _merged(checkpoints: Sequence[Checkpoint], spec: ModelSpec, stock: PreTraine
         return weight.index_copy(0, ids, _mean(checkpoint.weight(rows) for checkpoint in checkpoints))
 
     if packing := spec.packings.get(name):  # the adapters learnt to go with the rounded weight
-        weight = packing.rounded(weight).contiguous()
+        weight = packing.as_stock(packing.pack(weight)).contiguous()
     down, up = stack_adapter_names(name) if weight.ndim == 3 else adapter_names(name)
     if checkpoints[0].shape(down) is None:
         return weight

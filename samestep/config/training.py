@@ -219,7 +219,7 @@ class Tuning(Section):
     experts: bool = False
     """`lora`: also adapt each routed expert, where a layer holds them all as one tensor."""
     train_tokens: Literal["auto"] | Annotated[list[str], OneOrMore] = "auto"
-    """`lora`: tokens whose rows of the embedding and the head train too. `auto` is `model.add_tokens`, and
+    """`lora`: tokens whose rows of the embedding and the head train too, beside new ones. `auto` is
     the chat template's special tokens if the base model does not have that template."""
     adapter: str | None = None
     """`lora`: go on from this PEFT adapter's folder, or from a finished run's. It sets the rank, the alpha

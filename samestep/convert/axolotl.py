@@ -23,6 +23,7 @@ _DEFAULTS = {
     "train.epochs": 1,
     "optim.betas": [0.9, 0.999],
     "optim.weight_decay": 0,
+    "schedule.warmup_ratio": 0.03,
     "seed": 42,
 }
 # In order: a later key may need an earlier one, or replace it.
@@ -175,6 +176,12 @@ def _translated(given: Keys) -> tuple[Keys, dict[str, str]]:
     keys = _DEFAULTS | _data(given, left_out) | _step(given)
     load_recipe({}, keys)
 
+    if keys["data.kind"] != "text":
+        given.setdefault("sample_packing", False)
+    if given.get("lr_scheduler") == "constant":
+        del keys["schedule.warmup_ratio"]
+        for name in sorted({"warmup_steps", "warmup_ratio"} & given.keys()):
+            left_out[name] = f"{given.pop(name)!r:.20} has no effect under lr_scheduler: constant"
     if given.get("lora_target_linear"):  # axolotl then adapts every linear layer, as samestep does
         given.pop("lora_target_modules", None)
     for name in [*_BY_VALUE, *_RENAMED]:

@@ -26,6 +26,7 @@ from samestep.model.transformers_internals import (
     adapted_module,
     adapter_file_key,
     is_adapter,
+    is_adapter_input,
     rows_file_key,
     stack_file_keys,
 )
@@ -129,7 +130,9 @@ class SavedAdapter:
             if name.endswith(f".{ROWS}"):
                 expected = len(self._ids_of(name)), expected[1]
                 shape = shape or (0, expected[1])
-            if shape != expected or not parameter.requires_grad:
+            if shape != expected or not (
+                parameter.requires_grad or is_adapter_input(name) or self._is_zero(key)
+            ):
                 found = f"has {key} of shape {list(shape)}" if shape else f"lacks {key}"
                 raise self._refused(f"{found}, which this model cannot train. {_MERGE}")
 
@@ -137,8 +140,7 @@ class SavedAdapter:
         """A parameter's value. Of the rows of `tokens`, those that the adapter lacks stay as in `fresh`."""
         if key not in self._shapes:
             return fresh
-        with safe_open(self._folder / WEIGHTS, "pt") as file:
-            saved = file.get_tensor(key).float().clone()
+        saved = self._read(key)
         if not name.endswith(f".{ROWS}"):
             return saved
         fresh[[tokens.index(token) for token in self._ids_of(name)]] = saved
@@ -149,6 +151,14 @@ class SavedAdapter:
         """By the end of a layer's name. A bare list is the embedding's, whatever that is called."""
         given = self._config.get("trainable_token_indices") or {}
         return given if isinstance(given, dict) else {"": given}
+
+    def _read(self, key: str) -> Tensor:
+        with safe_open(self._folder / WEIGHTS, "pt") as file:
+            return file.get_tensor(key).float().clone()
+
+    def _is_zero(self, key: str) -> bool:
+        """As is the adapter of a layer that text gives no gradient, such as one for images."""
+        return not self._read(key).any()
 
     def _ids_of(self, name: str) -> list[int]:
         layer = name.removesuffix(f".{ROWS}")

@@ -1,7 +1,7 @@
 """Turning a spec into a model that trains, on the fast path."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -98,7 +98,7 @@ class ModelBuilder:
     def fill(self, parameter: nn.Parameter, value: Tensor, dtype: torch.dtype | None = None) -> None:
         """With a value in its stock shape. Only this one matrix is ever held unquantized."""
         if packing := self._packings.get(id(parameter)):
-            materialize(parameter, packing.pack(value.to(self.compute.device), self.compute.dtype))
+            materialize(parameter, packing.pack(value.to(self.compute.device)))
         else:
             materialize(parameter, value.to(self.compute.device, dtype or self.dtype_of(parameter)))
 
@@ -116,13 +116,15 @@ class ModelBuilder:
     def _quantize_layers(self) -> dict[int, Packing]:
         """Returns how to pack each parameter, by its id."""
         known = {key: self.spec.packings.get(without_adapters(name)) for key, name in self._names.items()}
-        packings = {key: packing for key, packing in known.items() if packing}
+        packings = {
+            key: replace(packing, dtype=self.compute.dtype) for key, packing in known.items() if packing
+        }
         for module in self.model.modules():
-            for name, parameter in module.named_parameters(recurse=False):
+            for name, parameter in list(module.named_parameters(recurse=False)):
                 if (packing := packings.get(id(parameter))) and len(packing.shape) > 2:
                     quantize_stack(module, name, packing)
                 elif packing:
-                    module.__class__, module.packing = QuantizedLinear, packing
+                    QuantizedLinear.take_over(module, packing)
         return packings
 
 

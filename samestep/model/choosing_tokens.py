@@ -23,7 +23,7 @@ def trained_tokens(
 
     names, key = (added, "model.add_tokens") if asked == "auto" else (asked, "tuning.train_tokens")
     if not can_train_rows(stock):
-        if names:
+        if names or added:
             kind = stock.config.model_type
             raise InputError(f"{key}: single rows of this {kind}'s head cannot train. Tune it in full.")
         return set()
@@ -40,6 +40,7 @@ def trained_tokens(
 
     is_new = asked == "auto" and base and corpus.template_ids and not _has_template(base, corpus, recipe)
     return {
+        *corpus.added_ids,
         *map(known.__getitem__, names),
         *(token for token in corpus.template_ids if is_new and token < rows),
     }

@@ -53,6 +53,11 @@ def model_config(
     config.dtype, text = torch.float32, config.get_text_config()
     if pretrained and added_tokens:
         text.vocab_size = max(text.vocab_size, max(added_tokens) + 1)
+        if max(added_tokens) >= (getattr(text, "vocab_size_per_layer_input", None) or text.vocab_size):
+            raise InputError(
+                f"model.add_tokens: this {config.model_type} has a second table of tokens, which cannot grow. "
+                "Use tokens that it keeps in reserve."
+            )
     with trusting_tokenizers(bool(pretrained and pretrained.trust_remote_code)):
         _require_vocabulary(recipe, tokenizer, text.vocab_size)
     _require_context(config, recipe.longest_seq_len)

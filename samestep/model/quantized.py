@@ -1,7 +1,7 @@
 """Frozen matrices in 4 or 8 bits, by bitsandbytes' formats and kernels. Each is expanded only for its matmul.
 
-A matrix becomes one flat parameter: its scales and then its codes, as raw bytes under the type of the run's
-arithmetic. So no layout casts it, and any can shard it like another weight.
+A matrix becomes one flat parameter of bytes, its scales and then its codes, which a layout shards like any
+other. Under a float's type they would not be safe: CUDA's copies rewrite the bits of what reads as NaN.
 """
 
 import math
@@ -23,6 +23,7 @@ class Packing:
     kind: str  # nf4 or int8
     shape: tuple[int, ...]  # as a matmul takes it, so with the inputs last
     transposed: bool = False  # the stock weight has its inputs first, as a Conv1D's
+    dtype: torch.dtype = torch.float32  # that it is expanded to
 
     @property
     def scale_bytes(self) -> int:
@@ -34,7 +35,7 @@ class Packing:
         count = math.prod(self.shape)
         return self.scale_bytes + (-(-count // 2) if self.kind == "nf4" else count)
 
-    def pack(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def pack(self, weight: Tensor) -> Tensor:
         from bitsandbytes import functional as kernels
 
         matrix = (weight.T if self.transposed else weight).reshape(-1, self.shape[-1]).contiguous()
@@ -43,37 +44,46 @@ class Packing:
             scales = state.absmax
         else:
             codes, scales, _ = kernels.int8_vectorwise_quant(matrix.half())
-        raw = torch.cat([part.flatten().view(torch.uint8) for part in (scales.float(), codes)])
-        return functional.pad(raw, (0, -len(raw) % 4)).view(dtype)
+        return torch.cat([part.flatten().view(torch.uint8) for part in (scales.float(), codes)])
 
     def unpack(self, packed: Tensor) -> Tensor:
-        """In `shape`, and in the type that it was packed under."""
         from bitsandbytes import functional as kernels
 
-        raw, shape = packed.detach().view(torch.uint8), (math.prod(self.shape[:-1]), self.shape[-1])
+        raw, shape = packed.detach(), (math.prod(self.shape[:-1]), self.shape[-1])
         scales, codes = raw[: self.scale_bytes].view(torch.float32), raw[self.scale_bytes : self.bytes]
         if self.kind == "int8":
             matrix = kernels.int8_vectorwise_dequant(codes.view(torch.int8).view(shape), scales)
         else:
-            settings = {"blocksize": NF4_BLOCK, "quant_type": "nf4", "dtype": packed.dtype}
+            settings = {"blocksize": NF4_BLOCK, "quant_type": "nf4", "dtype": self.dtype}
             matrix = kernels.dequantize_4bit(
                 codes[:, None], kernels.QuantState(scales, torch.Size(shape), **settings)
             )
-        return matrix.to(packed.dtype).reshape(self.shape)
+        return matrix.to(self.dtype).reshape(self.shape)
 
-    def rounded(self, weight: Tensor) -> Tensor:
-        """The stock weight as training sees it."""
-        matrix = self.unpack(self.pack(weight, torch.float32))
+    def as_stock(self, packed: Tensor) -> Tensor:
+        matrix = self.unpack(packed)
         return matrix.T if self.transposed else matrix
 
 
 class QuantizedLinear(nn.Module):
-    weight: nn.Parameter
+    packed: nn.Parameter
     bias: nn.Parameter | None
     packing: Packing
 
+    @classmethod
+    def take_over(cls, layer: Any, packing: Packing) -> None:
+        """Its weight stays the same parameter, to be filled with what `packing` makes."""
+        layer.packed = layer.weight
+        del layer.weight
+        layer.__class__, layer.packing = cls, packing
+
+    @property
+    def weight(self) -> Tensor:
+        """For a model that multiplies by it directly, or casts to its type."""
+        return self.packing.as_stock(self.packed)
+
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = _Matmul.apply(inputs.to(self.weight.dtype), self.weight, self.packing)
+        outputs = _Matmul.apply(inputs.to(self.packing.dtype), self.packed, self.packing)
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
 

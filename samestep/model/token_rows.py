@@ -71,5 +71,6 @@ def with_added_rows(table: Tensor, size: int, added: Sequence[int]) -> Tensor:
     """`added` may lie among rows that the model has to spare, or beyond them."""
     mean = table[: min(added)].mean(0)
     table = torch.cat([table, mean.expand(size - len(table), *mean.shape)])
-    table[list(added)] = mean
+    if table.ndim > 1:  # a spare row's bias stays, since an adapter could not hold another
+        table[list(added)] = mean
     return table

@@ -21,6 +21,7 @@ from samestep.optim.state import PerBlock
 BLOCK = 256
 MOMENTS = 2 * (1 + 4 / BLOCK) / 4  # for each parameter, counted in fp32 numbers
 _BLOCKS_AT_ONCE = 1 << 12
+_BY_STEP, _BY_PLACE = 0.6180339887, 0.7548776662  # their multiples spread evenly between two whole numbers
 
 
 class _Stretch:
@@ -139,10 +140,14 @@ class AdamW8bit(torch.optim.Optimizer):
                 scales[block - blocks.start] = agreed[self._slots[name]]
         scales = scales.clamp(min=torch.finfo(torch.float32).tiny)
 
-        # Rounded to the nearest, a small mean would never decay, and would move its weight for good.
-        nearest = torch.where(gradient == 0, 0.01, 0.5)
-        means = mean.abs().div_(scales[:, :1]).sqrt_().mul_(127).add_(nearest).floor_().copysign_(mean)
-        squares = square.div(scales[:, 1:]).pow_(0.25).mul_(255).round_().maximum(square.sign())
+        # Rounded to the nearest, a slow decay would be undone at each step. Dithered, it holds on average.
+        dither = (
+            (torch.arange(BLOCK, device=mean.device) * _BY_PLACE + state["step"] * _BY_STEP % 1)
+            .frac_()
+            .mul_(0.999)
+        )
+        means = mean.abs().div_(scales[:, :1]).sqrt_().mul_(127).add_(dither).floor_().copysign_(mean)
+        squares = square.div(scales[:, 1:]).pow_(0.25).mul_(255).add_(dither).floor_().maximum(square.sign())
         for key, codes in [("exp_avg", means), ("exp_avg_sq", squares)]:
             Tensor.copy_(*stretch.own(state[key], codes, blocks))
 

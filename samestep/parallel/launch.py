@@ -132,6 +132,11 @@ def checked(recipe: Recipe, launch: Launch) -> Launch:
             f"which is {launch.precision}."
         )
 
+    if recipe.tuning.quantize and launch.name == "fsdp" and torch.__version__ < "2.13":
+        raise InputError(
+            "tuning.quantize: FSDP shards bytes only from torch 2.13 on. Upgrade it, or use DDP."
+        )
+
     stages = recipe.parallel.pipeline_stages
     if stages == 1:
         return launch

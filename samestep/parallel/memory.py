@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from samestep.config import Recipe
 from samestep.model.anatomy import LINEAR, blocks_of, count_parameters, count_trained, expert_stacks
 from samestep.model.building import Compute
+from samestep.model.expert_adapters import stack_adapter_names
 from samestep.model.head import chunk_tokens
 from samestep.model.quantized import Packing
 from samestep.model.spec import ModelSpec
@@ -147,10 +148,12 @@ class MemoryModel:
     def _expanded_bytes(self) -> int:
         """A quantized matrix while it computes; or a layer's experts, with their change and its gradient."""
         largest = max((math.prod(packing.shape) for packing in self.packings), default=0)
-        blocks, is_adapted = blocks_of(self.model)[1], self.recipe.tuning.experts
-        if blocks and (is_adapted or self.packings):
-            stacks = sum(blocks[-1].get_parameter(name).numel() for name in expert_stacks(blocks[-1]))
-            largest = max(largest, stacks * (3 if is_adapted else 1))
+        for block in blocks_of(self.model)[1][-1:]:
+            sizes, stacks = {name: p.numel() for name, p in block.named_parameters()}, expert_stacks(block)
+            copies = (
+                3 if any(stack_adapter_names(name)[0] in sizes for name in stacks) else bool(self.packings)
+            )
+            largest = max(largest, copies * sum(sizes[name] for name in stacks))
         return largest * self.launch.dtype.itemsize
 
     def _blocks(self, shares: Shares) -> list[nn.Module]:

@@ -58,7 +58,7 @@ def test_llama_cpp_gives_the_ids_and_the_reply_of_transformers(request, tmp_path
 
     question = [{"role": "user", "content": "Who jumps?"}]
     prompt = stock.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
-    ids = stock.encode(prompt)
+    ids = stock.encode(prompt, add_special_tokens=False)
     assert json.loads(llama_cpp("llama-tokenize", "-m", file, "-p", prompt, "--ids", "--log-disable")) == ids
 
     generated = AutoModelForCausalLM.from_pretrained(folder).generate(torch.tensor([ids]), max_new_tokens=20)

@@ -97,7 +97,7 @@ def test_a_dpo_config_trains(tmp_path, llama, pairs):
     found = imported(
         tmp_path, base_model=str(llama), datasets=[{"path": str(pairs)}], **keys, **{"a\nseed": 1}
     )
-    assert list(found.left_out) == ["a\nseed"]
+    assert list(found.left_out) == ["sample_packing", "a\nseed"]
     assert load_recipe(found.path).seed == 42
     assert train(found.path).metrics["loss"] == pytest.approx(1 / (2 * 0.25) ** 2, rel=1e-4)
 

@@ -153,11 +153,22 @@ def test_int8_rounds_each_row_by_its_largest_number(tmp_path, text, llama):
     assert_as_peft(lora(tmp_path / "run", text, llama, tuning__quantize="int8"), base)
 
 
-def test_quantized_experts_export_as_the_model_that_trained(tmp_path, text):
-    folder = save_base(tmp_path / "base", "mixtral", **EXPERTS)
-    found = train(lora(tmp_path / "run", text, folder, tuning__experts=True, tuning__quantize="nf4")).metrics
-    for name, base in [("exported", tmp_path / "run"), ("plain", folder)]:
-        train(lora(tmp_path / name, text, base, train__stop_at_step=0))
+@pytest.mark.parametrize(
+    ("arch", "sizes"),
+    # Mamba multiplies by a layer's weight itself, and so never calls that layer's adapter.
+    [("mixtral", EXPERTS), ("mamba", {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4})],
+)
+def test_other_quantized_weights_export_as_the_model_that_trained(tmp_path, text, arch, sizes):
+    folder = save_base(tmp_path / "base", arch, **sizes)
+    keys = {"tuning__experts": arch == "mixtral", "tuning__quantize": "nf4", "train__steps": 1}
+    found = train(lora(tmp_path / "run", text, folder, **keys)).metrics
+    for name, base, more in [
+        ("exported", tmp_path / "run", {}),
+        ("plain", folder, {}),
+        ("chained", folder, keys | {"tuning__adapter": tmp_path / "run"}),
+    ]:
+        train(lora(tmp_path / name, text, base, train__stop_at_step=0, **more))
+    assert curve(tmp_path / "chained", "val_loss") == [found["val_loss"]]
     assert curve(tmp_path / "exported", "val_loss") == pytest.approx([found["val_loss"]], rel=1e-5)
     assert curve(tmp_path / "plain", "val_loss")[0] != pytest.approx(
         curve(tmp_path / "run", "val_loss")[0], rel=1e-4
