@@ -55,8 +55,8 @@ def model_config(
         text.vocab_size = max(text.vocab_size, max(added_tokens) + 1)
         if max(added_tokens) >= (getattr(text, "vocab_size_per_layer_input", None) or text.vocab_size):
             raise InputError(
-                f"model.add_tokens: this {config.model_type} has a second table of tokens, which cannot grow. "
-                "Use tokens that it keeps in reserve."
+                f"model.add_tokens: this {config.model_type} has a second table of tokens, which cannot "
+                "grow. Use tokens that it keeps in reserve."
             )
     with trusting_tokenizers(bool(pretrained and pretrained.trust_remote_code)):
         _require_vocabulary(recipe, tokenizer, text.vocab_size)

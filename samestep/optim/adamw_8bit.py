@@ -98,9 +98,9 @@ class AdamW8bit(torch.optim.Optimizer):
         agreed = torch.zeros(len(self._slots), 2, device=self._device)
         for stretch, group in stretches:
             for block, name in stretch.shared.items():
-                agreed[self._slots[name]] = _largest(
-                    *self._moments(stretch, group, slice(block, block + 1))[1:]
-                )[0]
+                agreed[self._slots[name]] = _largest(*self._moments(stretch, group, slice(block, block + 1)))[
+                    0
+                ]
         if self._slots:
             dist.all_reduce(agreed, dist.ReduceOp.MAX, group=self._sharing.group)
 
@@ -111,10 +111,8 @@ class AdamW8bit(torch.optim.Optimizer):
                     stretch, group, slice(first, min(first + _BLOCKS_AT_ONCE, stretch.blocks)), agreed
                 )
 
-    def _moments(
-        self, stretch: _Stretch, group: dict[str, Any], blocks: slice
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradient, and both moments with it taken in."""
+    def _moments(self, stretch: _Stretch, group: dict[str, Any], blocks: slice) -> tuple[Tensor, Tensor]:
+        """Both, with the gradient taken in."""
         weight, (beta1, beta2) = stretch.piece.weight, group["betas"]
         state = self.state[weight]
         tensors = weight.grad, state["exp_avg"], state["exp_avg_sq"]
@@ -123,10 +121,10 @@ class AdamW8bit(torch.optim.Optimizer):
         scales = state["scales"].values[blocks]
         mean = mean.mul_(mean.abs()).mul_(scales[:, :1] / 127**2).lerp_(gradient, 1 - beta1)
         square = square.div_(255).pow_(4).mul_(scales[:, 1:] * beta2)
-        return gradient, mean, square.addcmul_(gradient, gradient, value=1 - beta2)
+        return mean, square.addcmul_(gradient, gradient, value=1 - beta2)
 
     def _update(self, stretch: _Stretch, group: dict[str, Any], blocks: slice, agreed: Tensor) -> None:
-        gradient, mean, square = self._moments(stretch, group, blocks)
+        mean, square = self._moments(stretch, group, blocks)
         state, (beta1, beta2), rate = self.state[stretch.piece.weight], group["betas"], group["lr"]
         spread = square.sqrt().div_(math.sqrt(1 - beta2 ** state["step"])).add_(group["eps"])
         weight, direction = stretch.own(stretch.piece.weight, mean / spread, blocks)
