@@ -88,4 +88,4 @@ def llama(tmp_path_factory):
     """A base model's folder."""
     from tests.tiny import save_base
 
-    return save_base(tmp_path_factory.mktemp("llama"), num_hidden_layers=2)
+    return save_base(tmp_path_factory.mktemp("llama"), num_hidden_layers=2, max_position_embeddings=160)

@@ -24,7 +24,7 @@ EXPERTS = CONFIGS["llama"] | {
     "intermediate_size": 40,
     "num_local_experts": 3,
     "num_experts_per_tok": 2,
-    "router_aux_loss_coef": 0,  # that loss depends on how the rows are cut into micro-batches
+    "router_aux_loss_coef": 0.0,  # that loss depends on how the rows are cut into micro-batches
 }
 TEMPLATE = (
     "{% for m in messages %}{{ m.role + m.content + eos_token }}{% endfor %}"

@@ -49,16 +49,18 @@ class Packing:
     def unpack(self, packed: Tensor) -> Tensor:
         from bitsandbytes import functional as kernels
 
-        raw, shape = packed.detach(), (math.prod(self.shape[:-1]), self.shape[-1])
-        scales, codes = raw[: self.scale_bytes].view(torch.float32), raw[self.scale_bytes : self.bytes]
+        raw, count = packed.detach(), math.prod(self.shape)
+        scales, codes = raw[: self.scale_bytes].view(torch.float32), raw[self.scale_bytes :]
         if self.kind == "int8":
-            matrix = kernels.int8_vectorwise_dequant(codes.view(torch.int8).view(shape), scales)
+            matrix = kernels.int8_vectorwise_dequant(codes.view(torch.int8).view(len(scales), -1), scales)
         else:
+            # Blocks run on from row to row. Given rows of odd length, the CPU's kernel would compile itself.
+            rows = (1, 2 * len(codes)) if count % NF4_BLOCK else (len(scales), NF4_BLOCK)
             settings = {"blocksize": NF4_BLOCK, "quant_type": "nf4", "dtype": self.dtype}
             matrix = kernels.dequantize_4bit(
-                codes[:, None], kernels.QuantState(scales, torch.Size(shape), **settings)
+                codes[:, None], kernels.QuantState(scales, torch.Size(rows), **settings)
             )
-        return matrix.to(self.dtype).reshape(self.shape)
+        return matrix.to(self.dtype).view(-1)[:count].view(self.shape)
 
     def as_stock(self, packed: Tensor) -> Tensor:
         matrix = self.unpack(packed)

@@ -98,9 +98,8 @@ class AdamW8bit(torch.optim.Optimizer):
         agreed = torch.zeros(len(self._slots), 2, device=self._device)
         for stretch, group in stretches:
             for block, name in stretch.shared.items():
-                agreed[self._slots[name]] = _largest(*self._moments(stretch, group, slice(block, block + 1)))[
-                    0
-                ]
+                moments = self._moments(stretch, group, slice(block, block + 1))
+                agreed[self._slots[name]] = _largest(*moments)[0]
         if self._slots:
             dist.all_reduce(agreed, dist.ReduceOp.MAX, group=self._sharing.group)
 

@@ -134,7 +134,10 @@ def test_adapters_reach_fused_experts(tmp_path, text, arch):
 
 @pytest.mark.parametrize("arch", ["llama", "gpt2"])
 def test_qlora_is_peft_on_the_base_that_bitsandbytes_loads(tmp_path, text, arch):
-    sizes = {"llama": {"num_hidden_layers": 1, "hidden_size": 48}, "gpt2": {"n_layer": 1}}[arch]
+    sizes = {
+        "llama": {"num_hidden_layers": 1, "intermediate_size": 38},
+        "gpt2": {"n_layer": 1, "n_inner": 38},
+    }[arch]
     folder = save_base(tmp_path / "base", arch, **sizes)
     settings = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32

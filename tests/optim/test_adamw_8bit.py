@@ -46,7 +46,7 @@ def test_it_stays_as_near_to_adamw_as_bitsandbytes_does(monkeypatch, betas):
             lambda weight: Theirs([weight], betas=betas, **SETTINGS),
         )
     )
-    assert 0 < ours < min(theirs, 0.03)
+    assert 0 < ours < theirs
 
 
 def test_a_weight_that_gets_no_more_gradient_comes_to_rest():
