@@ -68,7 +68,8 @@ def expert_stacks(model: nn.Module) -> list[str]:
 def mix_in(module: nn.Module, mixin: type) -> None:
     """Put a class's methods before the module's own. Its parameters keep their names."""
     if not isinstance(module, mixin):
-        module.__class__ = _mixed(mixin, type(module))
+        kind: type = type(module)
+        module.__class__ = _mixed(mixin, kind)
 
 
 @cache

@@ -55,9 +55,9 @@ def train_rows(meta_model: PreTrainedModel, ids: Sequence[int]) -> None:
         layer.register_buffer("token_ids", torch.tensor(ids), persistent=False)
 
 
-def trained_table(layer: nn.Module) -> Tensor:
+def trained_table(layer: Any) -> Tensor:
     """What may train of an embedding or a head."""
-    return getattr(layer, ROWS, layer.weight)  # type: ignore[return-value]
+    return getattr(layer, ROWS, layer.weight)
 
 
 def vocabulary_tensors(model: PreTrainedModel) -> list[str]:

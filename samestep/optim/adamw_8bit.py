@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samestep.config.training import Optim
+from samestep.optim.gradients import gradient_of
 from samestep.optim.muon import Sharing
 from samestep.optim.optimizer import Piece
 from samestep.optim.state import PerBlock
@@ -114,7 +115,7 @@ class AdamW8bit(torch.optim.Optimizer):
         """Both, with the gradient taken in."""
         weight, (beta1, beta2) = stretch.piece.weight, group["betas"]
         state = self.state[weight]
-        tensors = weight.grad, state["exp_avg"], state["exp_avg_sq"]
+        tensors = gradient_of(weight), state["exp_avg"], state["exp_avg_sq"]
         gradient, mean, square = (stretch.read(tensor, blocks) for tensor in tensors)
 
         scales = state["scales"].values[blocks]

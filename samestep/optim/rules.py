@@ -95,8 +95,9 @@ def _adamw_8bit(
     spec: ModelSpec, compute: Compute, groups: list[Group], pieces: Sequence[Piece], sharing: Sharing
 ) -> OptimizerFactory:
     sizes = {name: math.prod(shape) for name, shape in spec.trained_shapes.items()}
-    settings = {"optim": spec.recipe.optim, "sizes": sizes, "device": compute.device}
-    return partial(adamw_8bit.AdamW8bit, pieces=pieces, sharing=sharing, **settings)
+    return lambda groups: adamw_8bit.AdamW8bit(
+        groups, spec.recipe.optim, pieces, sizes, sharing, compute.device
+    )
 
 
 _BUILT_IN: dict[str, Callable[..., OptimizerFactory]] = {

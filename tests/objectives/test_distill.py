@@ -108,7 +108,12 @@ def test_a_teacher_must_share_the_vocabulary_and_the_context(tmp_path, text, lla
         ({"objective.teacher": other}, "id 0 is .* same vocabulary"),
         ({"objective.teacher": llama, "model.add_tokens": "<x>"}, "knows 257 tokens, and the student 258"),
         (
-            {"objective.teacher": llama, "data.seq_len": 224, "train.batch_tokens": 224},
+            {
+                "objective.teacher": llama,
+                "data.seq_len": 224,
+                "train.batch_tokens": 224,
+                "model.config.n_positions": 224,
+            },
             "context of .* is 160",
         ),
         ({"objective": {"teacher": llama, "name": "lm"}}, "has no effect"),

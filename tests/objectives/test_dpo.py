@@ -99,7 +99,7 @@ def test_the_reference_is_computed_once_and_again_from_the_start_on_a_new_machin
     assert scored()
     assert_same_run(tmp_path / "run", tmp_path / "unbroken", tolerance=0)
 
-    other = save_base(tmp_path / "other", seed=1, num_hidden_layers=2)
+    other = save_base(tmp_path / "other", seed=1, num_hidden_layers=2, max_position_embeddings=160)
     assert scored(run_dir=tmp_path / "again", **{"model.pretrained": other, "train.steps": 1})
 
 

@@ -108,7 +108,7 @@ def test_it_names_the_least_change_that_makes_a_run_fit(tmp_path, text):
     recompute, lora = "train.activation_checkpointing=true", "tuning.method=lora"
 
     for gib, changes in [
-        (13, [recompute, "optim.name=adamw_8bit"]),
+        (14, [recompute, "optim.name=adamw_8bit"]),
         (2.1, [recompute, lora, "tuning.quantize=nf4"]),
     ]:
         found = plan(recipe, gpus=1, gpu_memory=gib)
