@@ -100,7 +100,8 @@ class Scenes:
             "muon": MUON,
             "qlora-dpo": {
                 "data": write_pairs(root / "pairs.jsonl"),
-                "model": {"pretrained": small, "add_tokens": ["<|im_start|>", "<|im_end|>"]},
+                "model__pretrained": small,
+                "model__add_tokens": ["<|im_start|>", "<|im_end|>"],
                 "data__chat__template": "chatml",
                 "tuning": {"method": "lora", "rank": 3, "quantize": "nf4"},
                 "train__steps": 3,
