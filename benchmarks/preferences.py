@@ -12,12 +12,12 @@ from unittest import mock
 from benchmarks.harness import Row, Run, alternate, median, peer, samestep
 from benchmarks.instructions import FAIR, MODEL, write_examples
 
-SEQ_LEN, ROWS, TASKS = 1024, 2, 20
+SEQ_LEN, ROWS, TASKS = 1024, 1, 12
 # Each takes about as many pairs a step as samestep does. One pair at a time has the least padding.
-_ONE_AT_A_TIME = FAIR | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+_ONE_AT_A_TIME = FAIR | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
 VARIANTS = {
     "a pair at a time, the reference first": _ONE_AT_A_TIME | {"precompute_ref_log_probs": True},
-    "two pairs at a time": FAIR | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
+    "two pairs at a time": FAIR | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
 }
 
 

@@ -79,3 +79,13 @@ def test_make_train_ends_at_a_loss_of_1_5_or_less_and_writes_words(tmp_path, mon
     replies = [json.loads(line)["reply"] for line in (run / "samples.jsonl").read_text().splitlines()]
     written = re.findall("[a-z]{3,}", " ".join(replies).lower())
     assert sum(word in known for word in written) >= max(0.75 * len(written), 10)
+
+
+@pytest.mark.slow
+def test_the_offline_tuning_recipes_go_on_from_the_instruct_quickstart(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    brief = ["train.steps=2", "schedule.warmup_steps=0", "eval.tokens=1024", "samples.max_new_tokens=1"]
+    for name in ("instruct", "qlora", "dpo", "distill"):
+        assert main(["train", f"{name}-quickstart", *brief]) == 0
+        first, last = curve(f"runs/{name}-quickstart", "val_dpo_loss" if name == "dpo" else "val_loss")
+        assert last < first, name
