@@ -22,5 +22,5 @@ eval: {every: 20, tokens: 16384}
 checkpoint: {every: 100}
 
 samples:
-  prompts: [What does math.sqrt do?]
+  prompts: ["What does math.sqrt do?"]
   greedy: true
