@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from samestep.model.token_rows import with_rows
 from samestep.model.transform import PLAIN, Transform
 
 # Logits in a chunk. A CPU wants them near its cache; a GPU wants large matmuls.
@@ -62,10 +63,9 @@ class Head:
         return self.weight if self.rows is None else self.rows
 
     def current_weight(self) -> Tensor:
-        """The rows that train are written into the frozen one, since a copy would be as large."""
-        if self.rows is not None:
-            self.weight.data[self.row_ids] = self.rows.detach().to(self.weight.dtype)
-        return self.weight
+        if self.rows is None or self.row_ids is None:
+            return self.weight
+        return with_rows(self.weight, self.row_ids, self.rows)
 
     @property
     def vocabulary(self) -> int:

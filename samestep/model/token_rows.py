@@ -19,9 +19,10 @@ class TokenHead(nn.Linear):
     token_ids: Tensor
 
     def forward(self, states: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias[self.token_ids]
-        own = functional.linear(states, self.token_rows, bias)
-        return super().forward(states).index_copy(-1, self.token_ids, own)
+        # The logits come from one matmul, and so round as those of the chunked head do. `own` adds only zeros.
+        logits = functional.linear(states, with_rows(self.weight, self.token_ids, self.token_rows), self.bias)
+        own = functional.linear(states.detach(), self.token_rows)
+        return logits.index_add(-1, self.token_ids, own - own.detach())
 
 
 class _TokenEmbedding(nn.Module):
@@ -35,6 +36,12 @@ class _TokenEmbedding(nn.Module):
         with shadowing(self, weight=self.token_rows, padding_idx=None):
             own = super().forward(numbers, *args, **kwargs)
         return own.where(is_trained[..., None], super().forward(ids, *args, **kwargs))
+
+
+def with_rows(frozen: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    """They are written into the frozen weight, since a copy would be as large."""
+    frozen.data[ids] = rows.detach().to(frozen.dtype)
+    return frozen
 
 
 def can_train_rows(model: PreTrainedModel) -> bool:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from samestep import InputError, export, generate, load_recipe, train
 from samestep.data.tokenizers import load_tokenizer
+from samestep.model.token_rows import TokenHead
 from tests.plain import assert_same_logits, assert_same_steps, plain_steps
 from tests.tiny import (
     EXPERTS,
@@ -96,6 +97,18 @@ def test_a_base_model_learns_to_stop_under_a_new_template(tmp_path, capsys):
     assert generate(tmp_path / "run", "Ready?", greedy=True, max_new_tokens=12) == "Yes."
     assert curve(tmp_path / "run", "loss")[-1] < 0.2  # with the head frozen, it stays above ln(10) / 5
     assert "may never stop" not in capsys.readouterr().err
+
+
+def test_a_head_with_trained_rows_gives_the_very_logits_of_the_merged_one():
+    """The check for leaks compares a model's first call, by full logits, with one by chunks."""
+    torch.manual_seed(0)
+    head, ids = TokenHead(576, 40).requires_grad_(False), torch.tensor([1, 7])
+    head.token_ids, head.token_rows = ids, torch.nn.Parameter(torch.randn(2, 576))
+    leaves = states, _ = torch.randn(3, 16, 576, requires_grad=True), head.token_rows
+
+    expected = torch.nn.functional.linear(states, head.weight.index_copy(0, ids, head.token_rows), head.bias)
+    assert torch.equal(found := head(states), expected)
+    torch.testing.assert_close(*(torch.autograd.grad(one.sin().sum(), leaves) for one in (found, expected)))
 
 
 def test_a_base_model_that_has_the_template_keeps_its_rows(tmp_path, replies):
