@@ -19,7 +19,7 @@ class TokenHead(nn.Linear):
     token_ids: Tensor
 
     def forward(self, states: Tensor) -> Tensor:
-        # The logits come from one matmul, and so round as those of the chunked head do. `own` adds only zeros.
+        # From one matmul, the logits round as the chunked head's do. `own` adds only a gradient.
         logits = functional.linear(states, with_rows(self.weight, self.token_ids, self.token_rows), self.bias)
         own = functional.linear(states.detach(), self.token_rows)
         return logits.index_add(-1, self.token_ids, own - own.detach())

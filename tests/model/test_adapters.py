@@ -107,7 +107,8 @@ def test_a_head_with_trained_rows_gives_the_very_logits_of_the_merged_one():
     leaves = states, _ = torch.randn(3, 16, 576, requires_grad=True), head.token_rows
 
     expected = torch.nn.functional.linear(states, head.weight.index_copy(0, ids, head.token_rows), head.bias)
-    assert torch.equal(found := head(states), expected)
+    found = head(states)
+    assert torch.equal(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(one.sin().sum(), leaves) for one in (found, expected)))
 
 
