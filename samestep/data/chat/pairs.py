@@ -85,7 +85,7 @@ def pair_in(record: HonouredFields) -> list[Dialogue]:
         raise Dropped("a side does not end with a reply")
     if not context:
         raise Malformed(_no_prompt(record))
-    if context != as_context(rejected.messages[:-1]):
+    if _shown(context) != _shown(rejected.messages[:-1]):
         raise Dropped(_DIFFERENT_PROMPTS)
     return [Pair([*context, chosen.messages[-1]], chosen.tools, rejected.messages[-1])]
 
@@ -102,6 +102,11 @@ def _reply(record: HonouredFields, name: str, turns: list[Message] | None) -> li
 
 def _words(messages: list[Message]) -> list[str]:
     return [message["content"].strip() for message in messages]
+
+
+def _shown(messages: list[Message]) -> list[str]:
+    """Without fields such as an id, which may differ between the copies of one prompt."""
+    return [*(message["role"] for message in messages), *Dialogue(messages).texts]
 
 
 def _after(prompt: list[Message], side: list[Message], changes: list[str]) -> list[Message]:

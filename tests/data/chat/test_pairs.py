@@ -25,6 +25,7 @@ FORMS = {
     "ultrafeedback": {"prompt": "Hi.", **WHOLE, "messages": WHOLE["chosen"], "score_chosen": 8.0},
     "prompt repeated": {"prompt": "Hi.", **WHOLE},
     "prompt in other words": {"prompt": "Greet me.", **WHOLE},
+    "with ids": {side: [turn | {"id": side} for turn in WHOLE[side]] for side in WHOLE},
     "rejected copied": {"messages": WHOLE["rejected"], **TEXTS},
     "axolotl": {"messages": turns(*HISTORY), "chosen": reply("Twelve."), "rejected": reply("Ten.")},
     "sharegpt": {
