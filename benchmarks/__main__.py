@@ -63,7 +63,7 @@ def _parts(
 ) -> dict[str, tuple[str | None, Callable[[Path], list[Row]]]]:
     """Each part's sample file, and what measures it. Those that need no clock come last."""
     shakespeare, c4, tasks = "tinyshakespeare.txt", "c4_sample.jsonl", "self_instruct_seed_tasks.jsonl"
-    short, long = repeats or 3, repeats or 1  # the rounds of parts that time a few steps, and whole runs
+    short, long = repeats or 3, repeats or 1  # the rounds of the short parts, and of the long ones
     return {
         "small-step": (None, lambda _: step.measure(step.SMALL, checkout, short, compiling)),
         "large-step": (None, lambda _: step.measure(step.LARGE, checkout, short, compiling)),
@@ -78,7 +78,7 @@ def _parts(
         "lora": (tasks, lambda file: instructions.measure_lora(file, long)),
         "dpo": (tasks, lambda file: preferences.measure(file, long)),
         "hellaswag": ("hellaswag_val_200.jsonl", lambda file: _hellaswag(file, long)),
-        "capped-head": (None, lambda _: capped_head.measure(long)),
+        "capped-head": (None, lambda _: capped_head.measure(short)),
         "estimates": (None, lambda _: estimates.measure()),
         "small-gpu": (None, lambda _: estimates.measure_small()),
         "layouts": (None, lambda _: estimates.measure_layouts()),
@@ -101,7 +101,9 @@ def main() -> None:
     parser.add_argument(
         "--samples", type=Path, default=os.environ.get("SAMESTEP_SAMPLES", "data"), help="their folder"
     )
-    parser.add_argument("--repeats", type=int, help="rounds of each part (default: 3, or 1 of whole runs)")
+    parser.add_argument(
+        "--repeats", type=int, help="rounds of each part (default: 3, or 1 of the long parts)"
+    )
     parser.add_argument(
         "--quick", action="store_true", help=f"one round, uncompiled, of {', '.join(QUICK_PARTS)}"
     )

@@ -2,18 +2,33 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from samestep.model.head import FullLogits, Head, Sums
+from samestep.model.inputs import Inputs
 
 # Far below what a sum in fp32 can feel, and above the denormal numbers on which a CPU crawls.
 _LEAST_LOGPROB = -50.0
 
 # From some of the tokens and the student's vocabulary, to the teacher's log-probabilities over that.
 Taught = Callable[[slice, int], Tensor]
+
+
+class AtTheHead(NamedTuple):
+    """What a model has made of a micro-batch, short of its logits."""
+
+    head: Head | FullLogits
+    states: Tensor  # [trained, width]
+    inputs: Inputs
+
+    def in_order_of(self, other: Inputs) -> Tensor:
+        """The states. Either model may have taken the examples in an order of its own."""
+        numbers = self.inputs.spread(torch.arange(other.trained, device=self.states.device))
+        return self.states[other.select(numbers[..., None])[:, 0]]
 
 
 def taught_by(head: Head | FullLogits, states: Tensor, temperature: float) -> Taught:

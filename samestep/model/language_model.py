@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from samestep.model.anatomy import has_z_loss
 from samestep.model.attention import packing_mask, takes_masks
+from samestep.model.divergence import AtTheHead
 from samestep.model.head import FullLogits, Head, Step, eager_step
 from samestep.model.inputs import Inputs
 from samestep.model.routing import Routing
@@ -25,10 +26,13 @@ class StepLoss:
     """What to make of a micro-batch's scores, to train on. This plain one is the cross-entropy."""
 
     scale = 1.0  # about what the cross-entropy is multiplied by
-    teacher: Callable[[Inputs], Scores] | None = None
+    teacher: Callable[[Inputs], AtTheHead] | None = None
 
     def __call__(self, scores: Scores, batch: Batch) -> Tensor:
         return scores.cross_entropy
+
+    def of(self, found: AtTheHead) -> Tensor:
+        return self(Scores(*found, self.scale, self.teacher), Batch.of(found.inputs))
 
     def auxiliary(self, total: Tensor) -> Tensor:
         """`total` is the model's own extra loss, such as a router's, counted once for each trained token."""
@@ -211,4 +215,4 @@ def _answer(head: Head | FullLogits, parts: list[Tensor], batch: Inputs, want: W
     if not isinstance(want, StepLoss):
         return batch.spread(head.token_losses(states, batch.targets))
     with torch.autocast(states.device.type, enabled=False):
-        return want(Scores(head, states, batch, want.scale, want.teacher), Batch.of(batch))
+        return want.of(AtTheHead(head, states, batch))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samestep.data.rows import IGNORE
 from samestep.errors import InputError
-from samestep.model.divergence import divergence, taught_by
+from samestep.model.divergence import AtTheHead, divergence, taught_by
 from samestep.model.head import FullLogits, Head
 from samestep.model.inputs import Inputs
 
@@ -41,7 +41,7 @@ class Scores:
         states: Tensor,
         inputs: Inputs,
         scale: float,
-        teacher: "Callable[[Inputs], Scores] | None" = None,
+        teacher: Callable[[Inputs], AtTheHead] | None = None,
     ) -> None:
         self._head, self._states, self._inputs, self._scale = head, states, inputs, scale
         self._teacher = teacher
@@ -73,10 +73,7 @@ class Scores:
         if self._teacher is None:
             raise InputError("objective: scores.divergence needs objective.teacher.")
         theirs = self._teacher(self._inputs)
-        # Either model may have taken the examples in an order of its own.
-        numbers = theirs._inputs.spread(torch.arange(self._inputs.trained, device=self._states.device))
-        states = theirs._states[self._inputs.select(numbers[..., None])[:, 0]]
-        taught = taught_by(theirs._head, states, temperature)
+        taught = taught_by(theirs.head, theirs.in_order_of(self._inputs), temperature)
         return divergence(self._head, self._states, taught, temperature, self._scale)
 
     @cached_property

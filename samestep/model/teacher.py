@@ -12,10 +12,10 @@ from samestep.errors import InputError
 from samestep.model.anatomy import context_of
 from samestep.model.attention import attention_for_any_length
 from samestep.model.building import Compute, ModelBuilder
+from samestep.model.divergence import AtTheHead
 from samestep.model.inputs import Inputs
 from samestep.model.language_model import StepLoss
 from samestep.model.pretrained import Pretrained
-from samestep.model.scores import Batch, Scores
 from samestep.model.spec import ModelSpec
 
 _KEY = "objective.teacher"
@@ -36,15 +36,15 @@ class Teacher:
 
     @torch.no_grad()
     @attention_for_any_length()
-    def __call__(self, inputs: Inputs) -> Scores:
+    def __call__(self, inputs: Inputs) -> AtTheHead:
         self._model(inputs, keeper := _Keeper())
-        return keeper.scores
+        return keeper.found
 
 
 class _Keeper(StepLoss):
-    def __call__(self, scores: Scores, batch: Batch) -> Tensor:
-        self.scores = scores
-        return batch.targets.new_zeros((), dtype=torch.float32)
+    def of(self, found: AtTheHead) -> Tensor:
+        self.found = found
+        return found.states.new_zeros((), dtype=torch.float32)
 
 
 def open_teacher(

@@ -12,6 +12,7 @@ from torch import Tensor
 from samestep.config import Recipe
 from samestep.data.rows import Rows
 from samestep.errors import InputError
+from samestep.model.divergence import AtTheHead
 from samestep.model.head import FullLogits
 from samestep.model.inputs import Inputs
 from samestep.model.scores import Batch, Scores
@@ -66,15 +67,15 @@ def try_objective(objective: Objective, rows: Rows, device: torch.device, recipe
     return [key for key in whole if key not in (_LOSS, _COUNT)]
 
 
-def _undecided(inputs: Inputs) -> Scores:
-    return Scores(_TwoLogits(), inputs.targets.new_zeros(inputs.trained, 2, dtype=torch.float32), inputs, 1.0)
+def _undecided(inputs: Inputs) -> AtTheHead:
+    return AtTheHead(_TwoLogits(), inputs.targets.new_zeros(inputs.trained, 2, dtype=torch.float32), inputs)
 
 
 def _sums(
     objective: Objective,
     states: Tensor,
     inputs: Inputs,
-    teacher: Callable[[Inputs], Scores] | None,
+    teacher: Callable[[Inputs], AtTheHead] | None,
     *,
     needs_gradient: bool,
 ) -> dict[str, float]:

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
-from samestep import InputError, train
+from samestep import InputError, Objective, train
 from samestep.data.tokenizers import chars_tokenizer
 from samestep.model import head
 from samestep.model.divergence import divergence, taught_by
@@ -65,6 +65,16 @@ def test_it_takes_the_steps_of_plain_pytorch(request, tmp_path, llama, data, tea
     save_base(folder, seed=2, **teacher)
     with pytest.raises(InputError, match=r"objective\.teacher: these are not the weights"):
         train(recipe, {"train.steps": 3})
+
+
+def test_a_users_objective_may_use_the_divergence(tmp_path, text, llama):
+    class Doubled(Objective):
+        def loss(self, scores, batch):
+            return 2 * scores.divergence(), {}
+
+    recipe = tiny_recipe(tmp_path / "run", text, objective__teacher=llama, train__steps=1, eval__tokens=0)
+    built_in = train(recipe, {"objective.name": "distill", "run_dir": tmp_path / "built-in"}).metrics
+    assert train(recipe, objective=Doubled()).metrics["loss"] == pytest.approx(2 * built_in["loss"])
 
 
 class Largest(TorchDispatchMode):
