@@ -67,7 +67,7 @@ def measure_small() -> list[Row]:
     """The quantized rows need the `quantize` extra."""
     recipe = _BRIEF | {"model": {"arch": "llama", "config": _BROAD}}
     return [
-        _compare(f"Llama of width 1,024, {name}", recipe | keys)
+        _compare(f"Llama of width 1,024, {name}", recipe | keys, target="15%")
         for name, keys in SMALL_GPU.items()
         if "tuning" not in keys or find_spec("bitsandbytes")
     ]
@@ -82,7 +82,7 @@ def measure_layouts() -> list[Row]:
     ]
 
 
-def _compare(name: str, recipe: dict[str, Any], layout: str | None = None) -> Row:
+def _compare(name: str, recipe: dict[str, Any], layout: str | None = None, target: str = "20%") -> Row:
     with tempfile.TemporaryDirectory() as scratch:
         run_dir, data = Path(scratch, "run"), write_tokens(Path(scratch, "data"), 100_000, 256)
         keys = {"data.train": data, "train.steps": 2, "eval.tokens": 0}
@@ -94,4 +94,4 @@ def _compare(name: str, recipe: dict[str, Any], layout: str | None = None) -> Ro
 
     planned = json.loads(output.splitlines()[-1])["memory"]["total"] / GIB
     error = f"{planned / peak - 1:+.0%}"
-    return Row(f"Plan: {name}", f"measured: {peak:.2f} GiB", f"{planned:.2f} GiB", error, "20%")
+    return Row(f"Plan: {name}", f"measured: {peak:.2f} GiB", f"{planned:.2f} GiB", error, target)
